@@ -1,0 +1,11 @@
+"""The type rule that the operators share."""
+
+import torch
+
+
+def product_type(operand: torch.Tensor) -> torch.dtype:
+    """The type of a matrix product of `operand`: its own, unless autocast casts it."""
+    device = operand.device.type
+    if torch.is_autocast_enabled(device) and operand.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return operand.dtype

@@ -1,0 +1,72 @@
+"""Fixtures that give each test a device with seeded generators and dirty memory."""
+
+import ctypes
+import os
+import platform
+from contextlib import contextmanager
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    # Examples share one `device` fixture, which does no harm; and a busy machine is not a failure.
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "sanitize: small ragged CUDA cases that reach every kernel, for compute-sanitizer"
+    )
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+
+
+@contextmanager
+def dirty_host_memory():
+    """Has glibc fill what it allocates with 0xFF, which is NaN in every float type and -1 in every integer."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt, m_perturb = ctypes.CDLL(None).mallopt, -6
+    mallopt(m_perturb, 0x100)  # Any value but 0 turns it on; the fill is the complement of the low byte.
+    try:
+        yield
+    finally:
+        mallopt(m_perturb, 0)
+
+
+@contextmanager
+def dirty_gpu_memory():
+    """Leaves 0xFF in both pools of the caching allocator: the one for blocks up to 1 MiB, and the one above."""
+    torch.cuda.empty_cache()
+    blocks = [torch.empty(mib << 20, dtype=torch.uint8, device="cuda").fill_(0xFF) for mib in [1] * 8 + [192]]
+    blocks.clear()
+    yield
+    torch.cuda.synchronize()  # So that a kernel's fault is blamed on the test that launched it.
+
+
+def prepared(device):
+    torch.manual_seed(0)
+    with dirty_gpu_memory() if device == "cuda" else dirty_host_memory():
+        yield device
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    """Each device of this machine in turn."""
+    yield from prepared(request.param)
+
+
+@pytest.fixture(params=["cuda"])  # The parameter puts "cuda" into the test's name, for `pytest -k cuda`.
+def cuda(request):
+    """The GPU, for tests that mean nothing without one."""
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    yield from prepared(request.param)
