@@ -1,0 +1,115 @@
+"""The one list of sources and flags. It runs nothing, so that any build system can read it."""
+
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from . import toolchain
+from .toolchain import Architecture, Cuda
+
+LIBRARY = "libmoefuse.so"
+
+# CUTLASS, torch and pybind11 are system headers, so the warnings are about our code alone.
+_HOST_WARNINGS = ["-Wall", "-Wextra"]
+_HOST_CODE = ["-fPIC", "-fvisibility=hidden"]
+_HOPPER_ONLY = "-gencode=arch=compute_90a,code=sm_90a"
+# ptxas reports serialised wgmma instructions, which cost much of a kernel's speed, as notes that no flag makes fatal.
+_SERIALISED_WGMMA = r"\(C751[0-9]\)|wgmma.* are serialized"
+
+
+@dataclass(frozen=True)
+class SourceGroup:
+    """Files that share their flags. Those ending in .cu are for nvcc, the rest for the host compiler."""
+
+    files: list[Path]
+    flags: list[str]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A shared object. The link flags follow its object files."""
+
+    name: str
+    groups: list[SourceGroup]
+    link_flags: list[str]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    csrc: Path
+    cuda: Cuda | None
+    debug: bool = False
+    strict: bool = False
+
+    @classmethod
+    def from_environment(cls, csrc: Path) -> Self:
+        return cls(csrc, toolchain.find_cuda(), toolchain.is_set("MOEFUSE_DEBUG"), toolchain.is_set("MOEFUSE_STRICT"))
+
+    @property
+    def forbidden_nvcc_output(self) -> str | None:
+        """An extended regular expression. A compilation that prints a match has failed."""
+        return _SERIALISED_WGMMA if self.strict else None
+
+    def library(self) -> Target:
+        """The operators, with no Python in them. One file serves every torch from the targeted version on."""
+        torch = toolchain.torch_dir()
+        target_version = "-DTORCH_TARGET_VERSION=0x{:02x}{:02x}000000000000".format(*toolchain.OLDEST_TORCH)
+        host_files = self._find("common/*.cpp", "ops/*.cpp", "cpu/*.cpp")
+        groups = [SourceGroup(host_files, [*self._host_flags(torch / "include"), target_version])]
+        # -z defs turns a missing symbol into an error now instead of at import.
+        link_flags = [f"-Wl,-soname,{LIBRARY}", "-Wl,-z,defs", f"-L{torch / 'lib'}", "-ltorch_cpu"]
+        if self.cuda:
+            groups = [*self._kernel_groups(self.cuda), *groups]
+            # Our copy of the runtime stays private, so that it and PyTorch's, of any version, never meet.
+            link_flags += [f"-L{directory}" for directory in self.cuda.library_dirs]
+            link_flags += ["-lcudart_static", "-Wl,--exclude-libs,ALL", "-lrt"]
+        return Target(LIBRARY, groups, [*link_flags, "-ldl", "-pthread"])
+
+    def python_module(self) -> Target:
+        """moefuse._native. It is linked in the library's folder, and finds the library beside itself when loaded."""
+        flags = self._host_flags(toolchain.package_dir("pybind11") / "include", Path(sysconfig.get_path("include")))
+        name = "_native" + sysconfig.get_config_var("EXT_SUFFIX")
+        return Target(name, [SourceGroup(self._find("python/*.cpp"), flags)], [LIBRARY, "-Wl,-rpath,$ORIGIN"])
+
+    def _kernel_groups(self, cuda: Cuda) -> list[SourceGroup]:
+        flags = [*self._common_flags(), "--expt-relaxed-constexpr", "-Xptxas=--warn-on-spills"]
+        flags += [f"-Xcompiler={flag}" for flag in _HOST_CODE]
+        if self.strict:
+            flags += ["-Werror=all-warnings", "-Xcompiler=-Werror"]
+
+        hopper_files = self._find("cuda/sm90/**/*.cu")
+        other_files = [file for file in self._find("cuda/**/*.cu") if file not in hopper_files]
+        others = SourceGroup(other_files, [*flags, *map(_gencode, cuda.architectures)])
+        if not cuda.has_hopper:
+            return [others]
+        # The slowest files come first, so that a parallel build does not end waiting for one of them.
+        hopper_flags = [*flags, _HOPPER_ONLY, "-isystem", str(toolchain.cutlass_include_dir())]
+        return [SourceGroup(hopper_files, hopper_flags), others]
+
+    def _host_flags(self, *system_includes: Path) -> list[str]:
+        flags = [*self._common_flags(), *_HOST_CODE, *_HOST_WARNINGS, *(["-Werror"] if self.strict else [])]
+        return flags + [word for directory in system_includes for word in ("-isystem", str(directory))]
+
+    def _common_flags(self) -> list[str]:
+        architectures = self.cuda.architectures if self.cuda else []
+        switches = {
+            "MOEFUSE_WITH_CUDA": self.cuda is not None,
+            "MOEFUSE_WITH_SM90": self.cuda is not None and self.cuda.has_hopper,
+            "MOEFUSE_DEBUG": self.debug,
+        }
+        return [
+            "-std=c++17",
+            "-O3",
+            f"-I{self.csrc}",
+            f'-DMOEFUSE_CUDA_ARCHS="{" ".join(map(str, architectures))}"',
+            *(f"-D{macro}" for macro, is_on in switches.items() if is_on),
+        ]
+
+    def _find(self, *patterns: str) -> list[Path]:
+        return [file for pattern in patterns for file in sorted(self.csrc.glob(pattern))]
+
+
+def _gencode(architecture: Architecture) -> str:
+    virtual, real = f"compute_{architecture.number}", f"sm_{architecture.number}"
+    return f"-gencode=arch={virtual},code={f'[{real},{virtual}]' if architecture.with_ptx else real}"

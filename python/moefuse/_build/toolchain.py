@@ -1,0 +1,162 @@
+"""Finds the compilers, the headers and the GPU architectures to build for."""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+OLDEST_TORCH = (2, 10)
+OLDEST_GPU = (8, 0)
+HOPPER = (9, 0)
+# Code for 8.0 also runs on 8.6 and 8.9, and the driver compiles the PTX for anything newer than Hopper.
+DEFAULT_ARCHITECTURES = "8.0 9.0+PTX"
+
+
+class BuildError(RuntimeError):
+    """The build cannot go on. The message says what to do about it."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    capability: tuple[int, int]
+    with_ptx: bool = False
+
+    @property
+    def number(self) -> str:
+        """As nvcc writes it: the 86 of sm_86."""
+        return "{}{}".format(*self.capability)
+
+    def __str__(self) -> str:
+        return "{}.{}".format(*self.capability) + ("a" if self.capability == HOPPER else "")
+
+
+@dataclass(frozen=True)
+class Cuda:
+    """A CUDA toolkit, and the architectures that it is to compile for."""
+
+    nvcc: Path
+    library_dirs: list[Path]
+    architectures: list[Architecture]
+
+    @property
+    def has_hopper(self) -> bool:
+        return any(architecture.capability == HOPPER for architecture in self.architectures)
+
+
+def say(message: str) -> None:
+    print(f"moefuse: {message}", file=sys.stderr, flush=True)
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "") not in ("", "0")
+
+
+def find_cuda() -> Cuda | None:
+    """None means that only the CPU operators are to be built."""
+    if is_set("MOEFUSE_CPU_ONLY"):
+        say("MOEFUSE_CPU_ONLY is set: building the CPU operators only")
+        return None
+    nvcc = _find_nvcc()
+    if nvcc is None:
+        say(
+            "nvcc was not found: building the CPU operators only. "
+            "For the GPU kernels, install the CUDA Toolkit, put nvcc on PATH or set CUDA_HOME, and build again"
+        )
+        return None
+
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or _installed_gpus() or DEFAULT_ARCHITECTURES
+    architectures = parse_architectures(wanted)
+    known = _output_of(nvcc, "--list-gpu-code").split()
+    for architecture in architectures:
+        if f"sm_{architecture.number}" not in known:
+            raise BuildError(
+                f"{nvcc} cannot compile for architecture {architecture} (it knows {', '.join(known)}): "
+                "use a newer CUDA Toolkit, or name other architectures in TORCH_CUDA_ARCH_LIST"
+            )
+    say(f"building for CUDA architectures {' '.join(map(str, architectures))} with {nvcc}")
+    return Cuda(nvcc, _library_dirs(nvcc), architectures)
+
+
+def parse_architectures(text: str) -> list[Architecture]:
+    """Reads a list such as "8.0;9.0+PTX" into ascending order."""
+    with_ptx: dict[tuple[int, int], bool] = {}
+    for word in re.findall(r"[^\s;,]+", text):
+        # A suffix asks for one chip's own instructions. Only the Hopper kernels use any, and they always get theirs.
+        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", word)
+        if match is None:
+            raise BuildError(f"TORCH_CUDA_ARCH_LIST holds {word!r}; expected entries such as 8.0, 9.0a or 12.0+PTX")
+        capability = (int(match[1]), int(match[2]))
+        if capability < OLDEST_GPU:
+            # No error, since containers preset the variable to everything that their PyTorch supports.
+            say(f"leaving out architecture {word}, which is older than {Architecture(OLDEST_GPU)}")
+        else:
+            with_ptx[capability] = with_ptx.get(capability, False) or bool(match[3])
+    if not with_ptx:
+        raise BuildError(
+            f"the kernels need architecture {Architecture(OLDEST_GPU)} or newer, but got {text!r}: "
+            "name one in TORCH_CUDA_ARCH_LIST, or set MOEFUSE_CPU_ONLY=1"
+        )
+    return [Architecture(*entry) for entry in sorted(with_ptx.items())]
+
+
+def torch_dir() -> Path:
+    directory = package_dir("torch")
+    version = importlib.metadata.version("torch")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
+        raise BuildError("the build needs torch {}.{} or newer, but found {}".format(*OLDEST_TORCH, version))
+    return directory
+
+
+def cutlass_include_dir() -> Path:
+    if given := os.environ.get("CUTLASS_PATH"):
+        root = Path(given).resolve()
+    else:
+        root = package_dir("cutlass_library", "`pip install --no-deps nvidia-cutlass`, or set CUTLASS_PATH") / "source"
+    for directory in (root / "include", root):
+        if (directory / "cute").is_dir():
+            return directory
+    raise BuildError(f"{root} has no CUTLASS headers: set CUTLASS_PATH to the folder that holds include/cute")
+
+
+def package_dir(name: str, remedy: str | None = None) -> Path:
+    """Where a package lies. It is not imported: that is slow, and its own dependencies may be absent."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or not spec.submodule_search_locations:
+        raise BuildError(f"the build needs the package {name}: run {remedy or f'`pip install {name}`'}")
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+def _find_nvcc() -> Path | None:
+    homes = [Path(home) for variable in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(variable))]
+    search_path = [*(str(home / "bin") for home in homes), *os.get_exec_path()]
+    found = shutil.which("nvcc", path=os.pathsep.join(search_path)) or shutil.which("/usr/local/cuda/bin/nvcc")
+    return Path(found).absolute() if found else None
+
+
+def _library_dirs(nvcc: Path) -> list[Path]:
+    """Asks nvcc, because what is on PATH may be a wrapper far from the toolkit."""
+    settings = _output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
+    directories = [Path(directory) for directory in re.findall(r'"-L([^"]+)"', settings)]
+    # The toolkit's Python packages keep their libraries in lib/, where their own nvcc does not look.
+    directories += [Path(top) / "lib" for top in re.findall(r"^#\$ TOP=(.+)$", settings, re.MULTILINE)]
+    return [directory.resolve() for directory in directories if (directory / "libcudart_static.a").exists()]
+
+
+def _installed_gpus() -> str:
+    """Asks the driver, because the torch of an isolated build may be one without CUDA."""
+    try:
+        return " ".join(re.findall(r"\d+\.\d", _output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv")))
+    except BuildError:
+        return ""
+
+
+def _output_of(program: Path | str, *arguments: str) -> str:
+    try:
+        return subprocess.check_output([program, *arguments], stderr=subprocess.STDOUT, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BuildError(f"{program} does not run: {getattr(error, 'output', None) or error}") from error
