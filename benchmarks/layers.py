@@ -1,0 +1,110 @@
+"""The implementations of the layer, each through its public call. A peer is imported only when it is asked for."""
+
+import importlib
+import os
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+
+import moefuse
+
+from . import compiled
+from .contest import Unavailable
+from .workload import Forward, Inputs, Layer, arguments
+
+# Liger tunes some 240 kernel variants for each shape, which takes minutes, and all that it offers instead is one fixed
+# variant of each kernel. Set this to 1 to have it tune.
+LIGER_AUTOTUNE = "LIGER_FUSED_MOE_AUTOTUNE"
+
+
+def peer(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # A peer built for another torch fails in many ways.
+        raise Unavailable(f"cannot import {module}: {error}") from error
+
+
+def moefuse_layer(layer: Layer, inputs: Inputs) -> Forward:
+    return partial(moefuse.moe_experts, **arguments(layer, inputs))
+
+
+def compiled_layer(layer: Layer, inputs: Inputs) -> Forward:
+    # Lets the whole traced graph be found in the cache on disk, and not just its kernels.
+    importlib.import_module("torch._functorch.config").autograd_cache_allow_custom_autograd_functions = True
+    torch.compiler.reset()  # Each case is compiled for its own sizes, and they would exceed the recompile limit.
+    traceable = layer.dtype == torch.bfloat16  # F.grouped_mm's fake kernel refuses every other type.
+    function = torch.compile(
+        compiled.moe_experts,
+        fullgraph=traceable,
+        dynamic=False,
+        backend="inductor" if inputs.x.is_cuda else "aot_eager",  # A CPU only tries the suites out, so skip the C++.
+    )
+    grouped_mm = F.grouped_mm if traceable else torch.compiler.disable(F.grouped_mm)
+    activation = compiled.gpt_oss_swiglu if layer.gpt_oss else compiled.swiglu
+    return partial(function, grouped_mm, activation, **inputs.tensors())
+
+
+def transformers_layer(layer: Layer, inputs: Inputs) -> Forward:
+    @peer("transformers.integrations.moe").use_experts_implementation
+    class Experts(torch.nn.Module):
+        def __init__(self, config: SimpleNamespace) -> None:
+            super().__init__()
+            self.num_experts, self.act_fn = layer.experts, F.silu
+            self.gate_up_proj, self.down_proj = inputs.gate_up, inputs.down
+
+    experts = Experts(SimpleNamespace(_experts_implementation="grouped_mm"))
+    ids = inputs.expert_ids.long()
+    # Its models narrow the routing weights; in fp32 they would widen every row that they scale.
+    return lambda: experts(inputs.x, ids, inputs.expert_weights.to(layer.dtype))
+
+
+def liger_layer(layer: Layer, inputs: Inputs) -> Forward:
+    if not inputs.x.is_cuda:
+        raise Unavailable("needs a GPU")
+    os.environ.setdefault(LIGER_AUTOTUNE, "0")
+    function = peer("liger_kernel.ops").LigerFusedMoEFunction
+    return lambda: function.apply(
+        inputs.x, inputs.gate_up, inputs.down, inputs.expert_ids, inputs.expert_weights.to(layer.dtype)
+    )
+
+
+def sonic_layer(layer: Layer, inputs: Inputs) -> Forward:
+    if not inputs.x.is_cuda:
+        raise Unavailable("needs a GPU")
+    function, swiglu = peer("sonicmoe").moe_general_routing_inputs, peer("sonicmoe.enums").ActivationType.SWIGLU
+    token_of_slot = torch.arange(layer.slots, dtype=torch.int32, device=inputs.x.device) // layer.top_k
+    return lambda: function(
+        x=inputs.x,
+        router_scores=inputs.expert_weights.flatten(),
+        token_indices=token_of_slot,
+        expert_indices=inputs.expert_ids.flatten(),
+        w1=inputs.gate_up.permute(1, 2, 0),
+        b1=None,
+        w2=inputs.down.permute(1, 2, 0),
+        b2=None,
+        E=layer.experts,
+        stream_id=torch.cuda.current_stream().cuda_stream,
+        activation_type=swiglu,
+        concat_layout=True,
+    )[0]
+
+
+LAYERS: dict[str, Callable[[Layer, Inputs], Forward]] = {
+    "moefuse": moefuse_layer,
+    "compiled": compiled_layer,
+    "transformers": transformers_layer,
+    "liger": liger_layer,
+    "sonic": sonic_layer,
+}
+
+
+def caveat(name: str, layer: Layer) -> str | None:
+    """What a reader must know before comparing this contender's time."""
+    if name == "liger" and os.environ.get(LIGER_AUTOTUNE) == "0":
+        return f"its autotuning is off ({LIGER_AUTOTUNE}=0)"
+    if name == "compiled" and layer.dtype != torch.bfloat16:
+        return "F.grouped_mm has a grouped kernel for bf16 only, and otherwise loops over the experts on the host"
+    return None

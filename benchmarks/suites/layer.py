@@ -1,0 +1,61 @@
+"""The whole layer, forward and backward, on the shapes of real models."""
+
+import torch
+
+from ..contest import Entry, add_rates, contest, reported
+from ..layers import LAYERS
+from ..matmuls import evenly_split, operands
+from ..precompile import precompile
+from ..probes import kernel_times
+from ..suite import ERROR, RATE, SHARE_OF_BMM, TIME, Column, Options, Record, Suite
+from ..training import Training
+from ..workload import SHAPES, TOY, Layer
+
+
+def bare_products(training: Training) -> Entry:
+    """The yardstick: cuBLAS on the six products alone, with no sort, gather, activation or combine."""
+    layer = training.layer
+    pairs = [evenly_split(a, b, layer.experts) for a, b in operands(layer, training.inputs).values()]
+
+    def step() -> None:
+        for a, b in pairs:
+            torch.bmm(a, b)
+
+    return Entry(step)
+
+
+def measure(layer: Layer, options: Options) -> dict[str, Record]:
+    training = Training(layer, options.device)
+    entries = {}
+
+    def enter(name: str) -> Entry:
+        entries[name] = bare_products(training) if name == "bmm" else training.enter(name)
+        return entries[name]
+
+    records = contest(enter, options)
+    add_rates(records, training.flops, "bmm")
+    for name, record in records.items():
+        if name in options.profiled and "ms" in record and options.device.type == "cuda":
+            with reported(record, "no_profile"):
+                record["kernels"] = kernel_times(entries[name].step, round(options.window_ms / record["ms"]))
+    return records
+
+
+SUITE = Suite(
+    summary="The experts layer, forward plus backward",
+    cases=SHAPES,
+    toy_cases={"toy": TOY},
+    contenders=("bmm", *LAYERS),
+    columns=(
+        TIME,
+        RATE,
+        SHARE_OF_BMM,
+        Column("kept_mb", "kept MB", ".0f"),
+        Column("kept_over_h", "kept / h", ".3f"),
+        Column("peak_mb", "peak MB", ".0f"),
+        ERROR,
+    ),
+    measure=measure,
+    window_ms=150,
+    prepare=precompile,
+)

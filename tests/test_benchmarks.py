@@ -1,0 +1,127 @@
+"""The benchmarks at toy sizes, through the code that measures the real ones."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+QUICK = ["--toy", "--device", "cpu", "--rounds", "2", "--window", "1", "--workers", "0"]
+
+
+@pytest.fixture
+def module(monkeypatch):
+    """Imports a module of the benchmarks, which are not installed with the package."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    return lambda name: importlib.import_module(f"benchmarks.{name}")
+
+
+@pytest.fixture
+def run(module, tmp_path):
+    """Runs a suite, and returns the exit status and the saved records by case and contender."""
+
+    def run(suite, *options):
+        status = module("cli").main([suite, *QUICK, "--out", str(tmp_path), *options])
+        document = json.loads(max(tmp_path.glob(f"{suite}-*.json")).read_text())
+        return status, {result["case"]: result["contenders"] for result in document["results"]}
+
+    return run
+
+
+@pytest.mark.parametrize(("suite", "cases"), [("layer", 1), ("sweep", 4), ("products", 6), ("decode", 3)])
+def test_every_contender_is_right_and_timed(run, suite, cases):
+    status, results = run(suite)
+    assert status == 0
+    assert len(results) == cases
+    for records in results.values():
+        assert 0 < records["moefuse"]["error"] < 1e-2
+        assert records["moefuse"]["speed"] > 0
+        for name, record in records.items():
+            assert record.get("ms", 0) > 0 or (name in ("transformers", "liger", "sonic") and record["skipped"])
+
+
+def test_a_failing_contender_is_reported_and_the_rest_go_on(module, run, monkeypatch):
+    def broken(layer, inputs):
+        raise RuntimeError("out of luck")
+
+    monkeypatch.setitem(module("layers").LAYERS, "moefuse", broken)
+    status, results = run("sweep", "--cases", "sk*")
+    assert status == 1
+    assert list(results) == ["skewed", "skipping"]
+    for records in results.values():
+        assert records["moefuse"]["failed"] == "RuntimeError: out of luck"
+        assert records["compiled"]["ms"] > 0
+
+
+@pytest.mark.parametrize("factor", [0, 1.05, float("nan")])
+def test_a_wrong_result_fails_the_run_and_stays_out_of_the_report(module, run, monkeypatch, tmp_path, capsys, factor):
+    layers = module("layers")
+
+    def scaled(layer, inputs):
+        return lambda: layers.moefuse_layer(layer, inputs)() * factor
+
+    monkeypatch.setitem(layers.LAYERS, "moefuse", scaled)
+    status, results = run("layer", "--contenders", "bmm", "moefuse")
+    assert status == 1
+    assert "d_gate_up" in results["toy"]["moefuse"]["wrong"]
+
+    capsys.readouterr()
+    module("report").main([str(tmp_path)])
+    report = capsys.readouterr().out
+    assert "| ms | bmm |\n" in report
+    assert "- moefuse, wrong: out is" in report
+
+
+def test_runs_are_kept_apart_and_reported_with_a_chart(module, run, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    runs = [run("layer", "--contenders", "bmm", "moefuse")[1]["toy"] for _ in range(2)]
+    capsys.readouterr()
+    assert module("report").main([str(tmp_path), "--chart", str(tmp_path / "chart.svg")]) == 0
+    report = capsys.readouterr().out
+    for records in runs:
+        assert f"| toy | 1.000 | {records['moefuse']['speed']:.3f} |" in report
+    assert "moefuse" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--cases", "tiny"], "'tiny' is none of toy"), (["--contenders", "x"], "bmm"), (["--rounds", "0"], "positive")],
+)
+def test_a_wrong_option_is_named(run, capsys, options, message):
+    with pytest.raises(SystemExit):
+        run("layer", *options)
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_overlapping_kernels_are_charged_from_end_to_end(module):
+    step = [(0, 10, "void ns::up<ns::Tile<(int)8>>(ns::Params)"), (1, 40, "down"), (20, 35, "beside")]
+    spans = [(start + 42 * index, end + 42 * index, name) for index in range(3) for start, end, name in step]
+    assert module("probes").attribute(spans, 3) == [
+        {"name": "up<Tile<(int)8>>", "us": 12},
+        {"name": "down", "us": 30},
+        {"name": "beside", "us": 0},
+    ]
+
+
+def test_the_uneven_routings_are_as_described(module):
+    workload = module("workload")
+    torch.manual_seed(0)
+
+    def shares(routing):
+        ids, _ = workload.route(workload.Layer(4096, 8, 8, 64, 8, routing), torch.device("cpu"))
+        return ids.flatten().bincount(minlength=65) / ids.numel()
+
+    skewed = shares("skewed")
+    assert skewed[0] == pytest.approx(0.3, abs=0.01)
+    assert (skewed[:64] == 0).sum() == 16
+    assert shares("skipping")[64] == pytest.approx(0.75, abs=0.05)
+
+
+def test_memory_and_kernels_are_measured_on_the_gpu(run, cuda):
+    status, results = run("layer", "--device", cuda, "--contenders", "moefuse")
+    record = results["toy"]["moefuse"]
+    assert status == 0
+    assert record["kept_over_h"] >= 1
+    assert record["peak_mb"] > record["kept_mb"]
+    assert sum(kernel["us"] for kernel in record["kernels"]) > 0
