@@ -1,0 +1,5 @@
+"""moefuse inside other libraries. None of them is imported until its integration is used."""
+
+from moefuse.integrations import transformers
+
+__all__ = ["transformers"]

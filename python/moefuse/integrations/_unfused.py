@@ -1,0 +1,60 @@
+"""The experts layer around an arbitrary activation: sort, two grouped products, weighted sum."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefuse._grouped import grouped_mm
+
+
+def unfused_experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activate: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """`moe_experts` with `activate` applied to the rows of h. The result has at least fp32's precision."""
+    if expert_ids.shape[:-1] != x.shape[:-1] or expert_weights.shape != expert_ids.shape:
+        raise ValueError(
+            f"expert_ids and expert_weights must both be [..., k] for x {list(x.shape)}, "
+            f"got {list(expert_ids.shape)} and {list(expert_weights.shape)}"
+        )
+    experts, k = up.shape[0], expert_ids.shape[-1]
+
+    # Skipped slots sort behind the last group, where grouped_mm reads nothing and writes zeros.
+    skipped = (expert_ids < 0) | (expert_ids >= experts)
+    expert_of_row, slot_of_row = expert_ids.masked_fill(skipped, experts).flatten().sort(stable=True)
+    row_of_slot = slot_of_row.argsort()
+    ends = torch.searchsorted(expert_of_row, torch.arange(experts, device=x.device), right=True)
+
+    rows = _Spread.apply(x.flatten(0, -2), slot_of_row, row_of_slot, k)
+    h = grouped_mm(rows, up.mT, offs=ends, bias=up_bias)
+    rows = grouped_mm(activate(h).to(h.dtype), down.mT, offs=ends, bias=down_bias)
+    slots = _Spread.apply(rows, row_of_slot, slot_of_row, 1).unflatten(0, expert_ids.shape)
+
+    weights = expert_weights.masked_fill(skipped, 0).to(torch.promote_types(expert_weights.dtype, torch.float32))
+    return (slots * weights.unsqueeze(-1)).sum(-2)
+
+
+class _Spread(torch.autograd.Function):
+    """`rows.repeat_interleave(copies, 0)[order]`, for a permutation `order` and its `inverse`.
+
+    Indexing would add up its gradient with atomics, in no fixed order. With the inverse it is a gather and a sum.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.by_source = (rows.shape[0], copies)
+        return rows.index_select(0, order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (inverse,) = ctx.saved_tensors
+        return grad.index_select(0, inverse).unflatten(0, ctx.by_source).sum(1), None, None, None
