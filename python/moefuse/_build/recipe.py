@@ -55,7 +55,7 @@ class Recipe:
         """The operators, with no Python in them. One file serves every torch from the targeted version on."""
         torch = toolchain.torch_dir()
         target_version = "-DTORCH_TARGET_VERSION=0x{:02x}{:02x}000000000000".format(*toolchain.OLDEST_TORCH)
-        host_files = self._find("common/*.cpp", "ops/*.cpp", "cpu/*.cpp")
+        host_files = self._find("common/**/*.cpp", "ops/**/*.cpp", "cpu/**/*.cpp")
         groups = [SourceGroup(host_files, [*self._host_flags(torch / "include"), target_version])]
         # -z defs turns a missing symbol into an error now instead of at import.
         link_flags = [f"-Wl,-soname,{LIBRARY}", "-Wl,-z,defs", f"-L{torch / 'lib'}", "-ltorch_cpu"]
