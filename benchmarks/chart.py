@@ -29,8 +29,10 @@ def draw(document: Document, path: Path) -> None:
         colour = OUR_COLOUR if name == "moefuse" else next(peer_colours, None)
         bars = axes.bar(positions, list(speeds[name].values()), width * 0.94, label=name, color=colour)
         axes.bar_label(bars, fmt="%.2f", fontsize=7.5, padding=2)
-    slanted = {"rotation": 40, "ha": "right"} if len(cases) > 8 else {}
-    axes.set_xticks(range(len(cases)), cases, **slanted)
+    crowded = len(cases) > 8
+    axes.set_xticks(range(len(cases)), cases, rotation=40 if crowded else 0, ha="right" if crowded else "center")
+    notes = {f"{name}: {note}" for name, by_case in trusted(document, "note").items() for note in by_case.values()}
+    axes.set_xlabel("\n".join(sorted(notes)), loc="left", fontsize=8)
     axes.set_ylabel(next(column["heading"] for column in document["columns"] if column["key"] == "speed"))
     axes.set_title(f"{document['summary']}\n{document['device']}; higher is faster", loc="left", fontsize=10)
     axes.margins(x=0.02, y=0.08)

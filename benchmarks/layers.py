@@ -15,6 +15,8 @@ from . import compiled
 from .contest import Unavailable
 from .workload import Forward, Inputs, Layer, arguments
 
+TRANSFORMERS_MODULE = "transformers.integrations.moe"
+
 # Liger tunes some 240 kernel variants for each shape, which takes minutes, and all that it offers instead is one fixed
 # variant of each kernel. Set this to 1 to have it tune.
 LIGER_AUTOTUNE = "LIGER_FUSED_MOE_AUTOTUNE"
@@ -32,8 +34,10 @@ def moefuse_layer(layer: Layer, inputs: Inputs) -> Forward:
 
 
 def compiled_layer(layer: Layer, inputs: Inputs) -> Forward:
+    from torch._functorch import config
+
     # Lets the whole traced graph be found in the cache on disk, and not just its kernels.
-    importlib.import_module("torch._functorch.config").autograd_cache_allow_custom_autograd_functions = True
+    config.autograd_cache_allow_custom_autograd_functions = True
     torch.compiler.reset()  # Each case is compiled for its own sizes, and they would exceed the recompile limit.
     traceable = layer.dtype == torch.bfloat16  # F.grouped_mm's fake kernel refuses every other type.
     function = torch.compile(
@@ -48,7 +52,7 @@ def compiled_layer(layer: Layer, inputs: Inputs) -> Forward:
 
 
 def transformers_layer(layer: Layer, inputs: Inputs) -> Forward:
-    @peer("transformers.integrations.moe").use_experts_implementation
+    @peer(TRANSFORMERS_MODULE).use_experts_implementation
     class Experts(torch.nn.Module):
         def __init__(self, config: SimpleNamespace) -> None:
             super().__init__()

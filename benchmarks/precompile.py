@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 
 from .contest import reported
+from .layers import TRANSFORMERS_MODULE
 from .suite import Options
 from .timing import synchronize
 from .training import Training
@@ -44,6 +45,14 @@ def compile_case(layer: Layer, names: Sequence[str], device: torch.device) -> No
     torch.cuda.empty_cache()
 
 
+def import_slow_modules(contenders: Sequence[str]) -> None:
+    """These take seconds each, which cost nothing while the workers are busy."""
+    for name, module in {"compiled": "torch._inductor.compile_fx", "transformers": TRANSFORMERS_MODULE}.items():
+        if name in contenders:
+            with reported({}):
+                importlib.import_module(module)
+
+
 def precompile(layers: Sequence[Layer], options: Options) -> None:
     compiling = {"compiled": "torch", "liger": "liger_kernel"}
     names = [name for name in options.contenders if name in compiling and importlib.util.find_spec(compiling[name])]
@@ -57,4 +66,5 @@ def precompile(layers: Sequence[Layer], options: Options) -> None:
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for layer in distinct:
             pool.submit(compile_case, layer, names, options.device)
+        import_slow_modules(options.contenders)
     print(f"Compiled {len(distinct)} cases in {workers} processes in {time.monotonic() - began:.0f} s", flush=True)

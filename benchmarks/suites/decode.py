@@ -17,7 +17,7 @@ from ..contest import Entry, check, contest
 from ..layers import moefuse_layer
 from ..suite import ERROR, Column, Options, Record, Suite
 from ..timing import no_collection, synchronize
-from ..workload import SHAPES, TOY, Forward, Layer, make_inputs, reference_forward
+from ..workload import SHAPES, TOY, Forward, Inputs, Layer, make_inputs, reference_forward
 
 FEWEST_CALLS = 4
 HOST_CALLS = 50  # Few enough that the launch queue never fills, which would make the host wait for the device.
@@ -71,7 +71,8 @@ def enter_copy(device: torch.device) -> Entry:
 
 
 def enter_moefuse(layer: Layer, device: torch.device) -> Entry:
-    calls, touched_bytes = [], 0
+    calls: list[Inputs] = []
+    touched_bytes = 0
     while len(calls) < FEWEST_CALLS or touched_bytes < cache_defeating_bytes(device):
         calls.append(make_inputs(layer, device))
         touched_bytes += len(calls[-1].expert_ids.unique()) * layer.expert_bytes
