@@ -61,7 +61,9 @@ def is_installed(requirement: str) -> bool:
 
 def create_venv(share_packages: bool) -> None:
     print(f"moefuse: creating {VENV}", file=sys.stderr)
-    call(sys.executable, "-m", "venv", VENV)
+    if subprocess.run([sys.executable, "-m", "venv", VENV], stdout=sys.stderr).returncode:
+        VENV_PYTHON.unlink(missing_ok=True)  # or the half-made environment would pass for a whole one next time
+        sys.exit(f"moefuse: could not create {VENV}")
     if share_packages:
         # --system-site-packages would skip over this Python's packages if it is a virtual environment itself.
         shared = [path for path in [site.getusersitepackages(), *site.getsitepackages()] if path in sys.path]
@@ -72,10 +74,11 @@ def create_venv(share_packages: bool) -> None:
 def install(missing: list[str]) -> None:
     print(f"moefuse: installing {', '.join(missing)} into {VENV}", file=sys.stderr)
     pip = [sys.executable, "-m", "pip", "install"]
-    if headers := [requirement for requirement in missing if name_of(requirement) == CUTLASS]:
-        call(*pip, "--no-deps", *headers)
+    headers = [each for each in missing if name_of(each) == CUTLASS]
     if packages := [TESTED_TORCH if name_of(each) == "torch" else each for each in missing if each not in headers]:
         call(*pip, *packages)
+    if headers:
+        call(*pip, "--no-deps", *headers)
 
 
 def call(*command: str | Path) -> None:
@@ -92,7 +95,7 @@ def main(extra: str, program: str, *arguments: str) -> None:
     prepend("PATH", sysconfig.get_path("scripts"))
     if missing := [requirement for requirement in requirements(extra) if not is_installed(requirement)]:
         if Path(sys.prefix).resolve() != VENV.resolve():
-            if not (VENV_PYTHON.exists() and (VENV / "bin" / "pip").exists()):
+            if not VENV_PYTHON.exists():
                 create_venv(share_packages="torch" not in map(name_of, missing))
             os.execv(VENV_PYTHON, [str(VENV_PYTHON), *sys.argv])
         install(missing)

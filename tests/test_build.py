@@ -1,6 +1,7 @@
 """The build, tried on miniature source trees that compile in a moment."""
 
 import ctypes
+import runpy
 import shutil
 import subprocess
 import sysconfig
@@ -183,3 +184,19 @@ def test_strict_builds_refuse_what_others_report(tree, monkeypatch, capfd, name,
         with pytest.raises(BuildError):
             tree.build()
         assert complaint in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("requirement", "expected"),
+    [
+        ("torch", True),
+        ("torch>=2.9", True),  # versions compare as numbers, not as text
+        ("torch>=99", False),
+        (f"pytest=={pytest.__version__}", True),
+        ("pytest==1.0", False),
+        ("no-such-package", False),
+    ],
+)
+def test_the_set_up_script_knows_what_is_installed(requirement, expected):
+    script = runpy.run_path(Path(__file__).parents[1] / "scripts/run.py")
+    assert script["is_installed"](requirement) == expected
