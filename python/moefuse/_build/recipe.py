@@ -10,8 +10,8 @@ from .toolchain import Architecture, Cuda
 
 LIBRARY = "libmoefuse.so"
 
-# CUTLASS, torch and pybind11 are system headers, so the warnings are about our code alone.
-_HOST_WARNINGS = ["-Wall", "-Wextra"]
+# GCC's maybe-uninitialized misfires on std::optional. Clang has no such warning, and the last flag keeps it quiet.
+_HOST_WARNINGS = ["-Wall", "-Wextra", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
 _HOST_CODE = ["-fPIC", "-fvisibility=hidden"]
 _HOPPER_ONLY = "-gencode=arch=compute_90a,code=sm_90a"
 # ptxas reports serialised wgmma instructions, which cost much of a kernel's speed, as notes that no flag makes fatal.
