@@ -1,0 +1,18 @@
+// Process-wide overrides of the kernel choice, by which tests reach every variant.
+#pragma once
+
+#include <atomic>
+
+#define MOEFUSE_EXPORT __attribute__((visibility("default")))
+
+namespace moefuse {
+
+struct Overrides {
+  std::atomic<bool> portable{false};
+  std::atomic<int> slabs{0};     // tile width; 0 chooses
+  std::atomic<int> tickets{-1};  // 1: tiles go to whoever is free; 0: in a fixed rotation; -1 chooses
+};
+
+MOEFUSE_EXPORT Overrides& overrides();
+
+}  // namespace moefuse

@@ -1,0 +1,58 @@
+// A grouped matrix product, described without torch. What becomes of its values is an epilogue's business.
+#pragma once
+
+#include "common/pack.h"
+
+namespace moefuse {
+
+// Columns are loaded, multiplied and handed to epilogues in slabs of this many.
+constexpr int kSlab = 64;
+
+// The axis that the groups divide among themselves.
+enum class Split : int {
+  kRows,   // [M, K] x [E, K, N] -> [M, N]
+  kDepth,  // [M, K] x [K, N] -> [E, M, N]
+  kNone,   // [E, M, K] x [E, K, N] -> [E, M, N]
+};
+
+// One factor. Its "outer" axis is the one that the result keeps: rows of A, columns of B. Strides count elements.
+struct Operand {
+  const void* data;
+  int64_t group_stride, outer_stride, depth_stride;
+};
+
+// Picks A's rows along the split axis: position i reads row `index[i]` of `size`, and zeros if there is no such row.
+struct Gather {
+  const int32_t* index = nullptr;
+  int size = 0;
+};
+
+// The order in which the result's columns are computed. It is the stored order, unless the columns are a gate half and
+// an up half: then slabs come from the two halves in turn, so that each gate meets its up value in one slice.
+struct Columns {
+  int count;
+  bool halves = false;
+
+  MOEFUSE_INLINE int computed() const { return halves ? 2 * round_up(count / 2, kSlab) : count; }
+
+  // Past the end of a half, this names a column that the epilogue will ignore, and perhaps none.
+  MOEFUSE_INLINE int stored(int position) const {
+    if (!halves) return position;
+    const unsigned slab = unsigned(position) / kSlab;
+    return slab % 2 * (count / 2) + slab / 2 * kSlab + unsigned(position) % kSlab;
+  }
+};
+
+struct Product {
+  DType dtype;  // of a, b and bias
+  Split split;
+  int groups, rows, depth;
+  Columns columns;
+  Indices ends;  // where each group ends on the split axis
+  Operand a, b;
+  Gather gather = {};
+  const void* bias = nullptr;  // [groups, columns]
+  bool zero_rest = false;      // whether rows past the last group reach the epilogue, as zeros
+};
+
+}  // namespace moefuse

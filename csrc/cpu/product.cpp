@@ -1,0 +1,130 @@
+// Grouped products: libtorch's matmul on each group, in fp32 or fp64, and then the epilogue row by row.
+#include <array>
+
+#include "cpu/loops.h"
+#include "cpu/steps.h"
+
+namespace moefuse::cpu {
+namespace {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+
+template <class T>
+constexpr ScalarType kRealType = std::is_same_v<T, double> ? ScalarType::Double : ScalarType::Float;
+
+// A range along one of an operand's axes.
+struct Axis {
+  Range range;
+  int64_t stride;
+  Gather gather = {};
+};
+
+// The block as a matrix of Real<T>: a view if it is one already, otherwise a copy.
+template <class T>
+Tensor real_matrix(const T* data, const Axis& down, const Axis& across) {
+  if (across.gather.index || (!down.gather.index && across.stride > down.stride)) {
+    return torch::stable::transpose(real_matrix(data, across, down), 0, 1);
+  }
+  const int height = down.range.size(), width = across.range.size();
+  data += across.range.begin * across.stride;
+  if (std::is_same_v<T, Real<T>> && !down.gather.index) {
+    return torch::stable::from_blob(const_cast<T*>(data + down.range.begin * down.stride), {height, width},
+                                    {down.stride, across.stride},
+                                    torch::stable::Device(torch::headeronly::DeviceType::CPU), kRealType<T>);
+  }
+  const Tensor matrix = torch::stable::empty({height, width}, kRealType<T>);
+  auto* copy = static_cast<Real<T>*>(matrix.data_ptr());
+  in_parallel(height, width, [&](int64_t line) {
+    const int position = down.range.begin + line;
+    const int source = down.gather.index ? down.gather.index[position] : position;
+    const bool real = !down.gather.index || within(source, down.gather.size);
+    for (int i = 0; i < width; ++i)
+      copy[line * width + i] = real ? widen(data[source * down.stride + i * across.stride]) : 0;
+  });
+  return matrix;
+}
+
+// Unlike matmul, the overload with an output pays no heed to autocast.
+void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b) {
+  using torch::stable::detail::from;
+  std::array<StableIValue, 3> stack = {from(a), from(b), from(out)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::mm", "out", stack.data(), TORCH_ABI_VERSION));
+  torch::stable::detail::to<Tensor>(stack[0]);  // owns a reference
+}
+
+template <class T>
+Tensor sums_of(const Product& product, int group, Range rows, Range depth) {
+  const int columns = product.columns.count;
+  Tensor sums = torch::stable::empty({rows.size(), columns}, kRealType<T>);
+  if (depth.size() == 0) return torch::stable::zero_(sums);
+
+  const auto start = [&](const Operand& operand) {
+    return static_cast<const T*>(operand.data) + group * operand.group_stride;
+  };
+  Axis a_rows = {rows, product.a.outer_stride}, a_depth = {depth, product.a.depth_stride};
+  (product.split == Split::kRows ? a_rows : a_depth).gather = product.gather;
+  multiply_into(sums, real_matrix(start(product.a), a_rows, a_depth),
+                real_matrix(start(product.b), {depth, product.b.depth_stride}, {{0, columns}, product.b.outer_stride}));
+  return sums;
+}
+
+template <class T, class Op>
+void run_group(const Product& product, const Op& op, int group, Range rows, Range depth) {
+  using Value = typename Op::Value;
+  if (rows.size() == 0) return;
+  const Columns columns = product.columns;
+  const Tensor tensor = sums_of<T>(product, group, rows, depth);
+  const auto* sums = static_cast<const Real<T>*>(tensor.data_ptr());
+  const bool has_bias = product.bias && group < product.groups;
+  const T* bias = has_bias ? static_cast<const T*>(product.bias) + int64_t{group} * columns.count : nullptr;
+
+  in_parallel(rows.size(), columns.count, [&](int64_t line) {
+    for (int slice = 0; slice < columns.computed(); slice += Op::kSlabs * kSlab) {
+      const auto values = [&](int offset) {
+        const int column = columns.stored(slice + offset);
+        return Pack<Value, 1>{narrow<Value>(sums[line * columns.count + column] + (bias ? widen(bias[column]) : 0))};
+      };
+      Site site = {group, static_cast<int>(rows.begin + line), slice, 0};
+      [[maybe_unused]] Real<Value> sum = 0;
+      for (; site.offset < kSlab; ++site.offset) sum += apply_directly(op, site, values);
+      if constexpr (Op::kSumsRows) op.put_sum(site, sum);
+    }
+  });
+}
+
+template <class T, class Op>
+void run_groups(const Product& product, const Op& op) {
+  const Range all_rows = {0, product.rows}, all_depth = {0, product.depth};
+  const bool by_rows = product.split == Split::kRows, by_depth = product.split == Split::kDepth;
+  std::vector<Range> ranges;
+  if (by_rows || by_depth)
+    ranges = checked_ranges(product.ends, product.groups, by_rows ? product.rows : product.depth);
+  if (product.columns.count == 0) return;
+
+  for (int group = 0; group < product.groups; ++group) {
+    run_group<T>(product, op, group, by_rows ? ranges[group] : all_rows, by_depth ? ranges[group] : all_depth);
+  }
+  if (by_rows && product.zero_rest) {
+    run_group<T>(product, op, product.groups, {ranges.empty() ? 0 : ranges.back().end, product.rows}, {0, 0});
+  }
+}
+
+}  // namespace
+
+template <class Epilogue>
+void run(const Product& product, const Epilogue& epilogue) {
+  with_type(product.dtype, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (std::is_same_v<Epilogue, Store>) {
+      if (epilogue.out.dtype != product.dtype) return run_groups<T>(product, Store::Op<float>(epilogue));
+    }
+    run_groups<T>(product, typename Epilogue::template Op<T>(epilogue));
+  });
+}
+
+template void run(const Product&, const Store&);
+template void run(const Product&, const Activate&);
+template void run(const Product&, const ActivateGrad&);
+
+}  // namespace moefuse::cpu

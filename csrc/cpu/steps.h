@@ -1,0 +1,20 @@
+// The steps that operators are made of, on CPU. cuda/steps.h has the same ones.
+#pragma once
+
+#include "common/epilogue/activate.h"
+#include "common/epilogue/activate_grad.h"
+#include "common/epilogue/store.h"
+#include "common/routing.h"
+
+namespace moefuse::cpu {
+
+template <class Epilogue>
+void run(const Product& product, const Epilogue& epilogue);
+
+void run(const Sort& sort);
+void run(const Combine& combine);
+void run(const SortWeights& sort);
+void run(const WeightGrad& grad);
+void run(const GroupSum& sum);
+
+}  // namespace moefuse::cpu

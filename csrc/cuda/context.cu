@@ -1,0 +1,45 @@
+#include <vector>
+
+#include "cuda/launch.cuh"
+
+namespace moefuse::cuda {
+namespace {
+
+int attribute(cudaDeviceAttr name, int device) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, name, device), "reading the GPU's properties");
+  return value;
+}
+
+std::vector<Gpu> describe_gpus() {
+  int count;
+  check(cudaGetDeviceCount(&count), "counting GPUs");
+  std::vector<Gpu> gpus;
+  for (int device = 0; device < count; ++device) {
+    const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+    const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
+    gpus.push_back({attribute(cudaDevAttrMultiProcessorCount, device), 10 * major + minor});
+  }
+  return gpus;
+}
+
+}  // namespace
+
+Context::Context(int device, CUstream_st* stream, Allocate allocate)
+    : device_(device), stream_(stream), allocate_(std::move(allocate)) {
+  static const std::vector<Gpu> gpus = describe_gpus();
+  gpu_ = gpus.at(device);
+  // A new thread, autograd's for one, has no driver context until something binds it, and tensor maps need one.
+  check(cudaSetDevice(device), "selecting the GPU");
+}
+
+int* Context::counter() {
+  if (counters_left_ == 0) {
+    counters_left_ = 8;
+    counters_ = static_cast<int*>(scratch(counters_left_ * sizeof(int)));
+    check(cudaMemsetAsync(counters_, 0, counters_left_ * sizeof(int), stream_), "clearing counters");
+  }
+  return counters_ + --counters_left_;
+}
+
+}  // namespace moefuse::cuda

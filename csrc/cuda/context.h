@@ -1,0 +1,46 @@
+// What a launcher needs from its caller. This header is free of CUDA's, so that host code can include it.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+struct CUstream_st;
+
+namespace moefuse::cuda {
+
+struct Gpu {
+  int multiprocessors;
+  int capability;  // 90 for 9.0
+};
+
+// Lives for one call of an operator, with `device` current.
+class Context {
+ public:
+  // Returns device memory that stays valid for the work of this call.
+  using Allocate = std::function<void*(int64_t bytes)>;
+
+  Context(int device, CUstream_st* stream, Allocate allocate);
+
+  int device() const { return device_; }
+  CUstream_st* stream() const { return stream_; }
+  const Gpu& gpu() const { return gpu_; }
+  void* scratch(int64_t bytes) { return allocate_(bytes); }
+
+  // A device counter that starts at zero. One memset serves several kernels.
+  int* counter();
+
+  // Why a product took the portable kernel, if one did, for the caller to tell the user.
+  void note_slow_path(const char* reason) { slow_path_ = reason; }
+  const char* slow_path() const { return slow_path_; }
+
+ private:
+  int device_;
+  CUstream_st* stream_;
+  Gpu gpu_;
+  Allocate allocate_;
+  int* counters_ = nullptr;
+  int counters_left_ = 0;
+  const char* slow_path_ = nullptr;
+};
+
+}  // namespace moefuse::cuda

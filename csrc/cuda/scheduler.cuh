@@ -1,0 +1,140 @@
+// Turns tickets into tiles, from group boundaries that only the device knows. A ticket stands for a pair of tiles.
+#pragma once
+
+#include <algorithm>
+
+#include "common/product.h"
+#include "common/tiling.h"
+#include "cuda/warp.cuh"
+
+namespace moefuse::cuda {
+
+constexpr int kTileRows = 128;
+constexpr int kBlockDepth = 64;
+
+struct alignas(16) Tile {
+  int group;                   // `groups` for the rows past the last group; -1 when no work is left
+  int row0;                    // the tile's first row
+  int row_begin, row_end;      // the rows that are its own, perhaps none
+  int column0, slabs;          // in computed order
+  int depth0, blocks;          // the first block's position, at or before depth_begin
+  int depth_begin, depth_end;  // what counts of the blocks
+  int shares_b;                // whether the other tile of the pair has the same columns
+  float fill;                  // the result if there are no blocks
+
+  __device__ bool done() const { return group < 0; }
+  __device__ bool has_rows_from(int offset) const { return row0 + offset < row_end; }
+};
+
+struct Tiling {
+  int slabs;  // in a full tile
+  // Whether a group's first tile or block starts at a multiple of 8, as a copy along a contiguous axis must. If not,
+  // tiles start with their group, and blocks end with it.
+  bool align_start = false;
+};
+
+// An upper bound on the number of tiles.
+inline int64_t most_tiles(const Product& product, Tiling tiling) {
+  int64_t row_tiles = int64_t{product.groups} * ceil_div(product.rows, kTileRows);
+  if (product.split == Split::kRows) row_tiles = product.rows / kTileRows + std::min(product.groups + 1, product.rows);
+  return row_tiles * ceil_div(product.columns.computed(), tiling.slabs * kSlab);
+}
+
+// A whole warp runs this, looking at 32 groups at a time. Tickets must not decrease.
+class Scheduler {
+ public:
+  __device__ Scheduler(const Product& product, const Tiling& tiling) : product_(product), tiling_(tiling) {
+    if (product.split == Split::kNone) return;
+    malformed_ =
+        !well_formed(product.ends, product.groups, product.split == Split::kRows ? product.rows : product.depth);
+    if (!malformed_ && product.groups > 0) covered_ = product.ends[product.groups - 1];
+  }
+
+  // Each lane may ask for either tile of the pair.
+  __device__ Tile find(int ticket, int which) {
+    unsigned holders;
+    while (!(holders = __ballot_sync(kAllLanes, ticket < tickets_end_))) {
+      if (!look_further()) return {-1};
+    }
+    const int holder = __ffs(holders) - 1;
+    const int begin = __shfl_sync(kAllLanes, begin_, holder), end = __shfl_sync(kAllLanes, end_, holder);
+    const int first_ticket = __shfl_sync(kAllLanes, tickets_end_, holder) - pairs(begin, end);
+    return make_tile(first_group_ + holder, begin, end, 2 * (ticket - first_ticket) + which);
+  }
+
+ private:
+  // Where groups differ in depth, so does a tile's time. The long ones go first, leaving short ones to even out the
+  // end: the groups are walked once for each class of length.
+  static constexpr int kLengthClasses = 4;
+
+  __device__ int length_class(int length) const {
+    const float share = float(length) * product_.groups;
+    return (share < 2.f * covered_) + (share < 1.f * covered_) + (share < 0.75f * covered_);
+  }
+
+  __device__ bool look_further() {
+    const bool by_depth = product_.split == Split::kDepth;
+    const bool has_rest = product_.split == Split::kRows && (product_.zero_rest || malformed_);
+    first_group_ += kWarp;
+    if (first_group_ >= product_.groups + has_rest) {
+      if (!by_depth || ++class_ >= kLengthClasses) return false;
+      first_group_ = 0;
+    }
+    const int group = first_group_ + lane_index();
+    begin_ = end_ = 0;
+    if (group < product_.groups && product_.split != Split::kNone && !malformed_) {
+      begin_ = group > 0 ? product_.ends[group - 1] : 0;
+      end_ = product_.ends[group];
+    } else if (group == product_.groups && has_rest) {
+      begin_ = covered_;
+      end_ = product_.rows;
+    }
+    const bool due = group < product_.groups + has_rest && (!by_depth || length_class(end_ - begin_) == class_);
+    tickets_end_ = __shfl_sync(kAllLanes, tickets_end_, kWarp - 1) + running_sum(due ? pairs(begin_, end_) : 0);
+    return true;
+  }
+
+  __device__ int aligned(int begin) const { return tiling_.align_start ? begin & ~7 : begin; }
+  __device__ int column_tiles() const { return ceil_div(product_.columns.computed(), tiling_.slabs * kSlab); }
+
+  __device__ int row_tiles(int begin, int end) const {
+    if (product_.split != Split::kRows) return ceil_div(product_.rows, kTileRows);
+    return begin < end ? ceil_div(end - aligned(begin), kTileRows) : 0;
+  }
+
+  __device__ int pairs(int begin, int end) const { return ceil_div(row_tiles(begin, end) * column_tiles(), 2); }
+
+  __device__ Tile make_tile(int group, int begin, int end, int index) const {
+    const int height = row_tiles(begin, end), width = column_tiles();
+    const bool by_rows = product_.split == Split::kRows, by_depth = product_.split == Split::kDepth;
+    const TilePlace place = place_tile(min(index, height * width - 1), height, width);
+    const bool exists = index < height * width;
+
+    Tile tile;
+    tile.group = group;
+    tile.row0 = (by_rows ? aligned(begin) : 0) + place.row * kTileRows;
+    tile.row_begin = by_rows ? max(begin, tile.row0) : tile.row0;
+    tile.row_end = tile.row0 + (exists ? min(kTileRows, (by_rows ? end : product_.rows) - tile.row0) : 0);
+    tile.column0 = place.column * tiling_.slabs * kSlab;
+    tile.slabs = exists ? min(tiling_.slabs, ceil_div(product_.columns.computed() - tile.column0, kSlab)) : 0;
+    tile.shares_b = (index | 1) < height * width && place_tile(index ^ 1, height, width).column == place.column;
+
+    tile.depth_begin = by_depth ? begin : 0;
+    tile.depth_end = by_depth ? end : group < product_.groups ? product_.depth : 0;
+    tile.depth0 = aligned(tile.depth_begin);
+    tile.blocks = tile.depth_begin < tile.depth_end ? ceil_div(tile.depth_end - tile.depth0, kBlockDepth) : 0;
+    if (by_depth && !tiling_.align_start) tile.depth0 = tile.depth_end - tile.blocks * kBlockDepth;
+    tile.fill = malformed_ ? __int_as_float(0x7fffffff) : 0.f;
+    return tile;
+  }
+
+  const Product& product_;
+  const Tiling& tiling_;
+  bool malformed_ = false;  // Then every group is empty, and every result NaN.
+  int covered_ = 0;         // the last group's end
+  int class_ = 0;
+  int first_group_ = -kWarp;
+  int begin_ = 0, end_ = 0, tickets_end_ = 0;  // of this lane's group
+};
+
+}  // namespace moefuse::cuda

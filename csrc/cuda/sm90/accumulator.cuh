@@ -1,0 +1,95 @@
+// A warpgroup's 64 rows of a tile, in registers.
+#pragma once
+
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <utility>
+
+#include "cuda/sm90/pipeline.cuh"
+
+namespace moefuse::cuda::sm90 {
+
+namespace gmma = cute::SM90::GMMA;
+
+template <class T, int kSlabs, gmma::Major kA, gmma::Major kB>
+using Wgmma = std::tuple_element_t<
+    kSlabs - 1, std::conditional_t<
+                    std::is_same_v<T, BFloat16>,
+                    std::tuple<gmma::MMA_64x64x16_F32BF16BF16_SS<kA, kB>, gmma::MMA_64x128x16_F32BF16BF16_SS<kA, kB>,
+                               gmma::MMA_64x192x16_F32BF16BF16_SS<kA, kB>, gmma::MMA_64x256x16_F32BF16BF16_SS<kA, kB>>,
+                    std::tuple<gmma::MMA_64x64x16_F32F16F16_SS<kA, kB>, gmma::MMA_64x128x16_F32F16F16_SS<kA, kB>,
+                               gmma::MMA_64x192x16_F32F16F16_SS<kA, kB>, gmma::MMA_64x256x16_F32F16F16_SS<kA, kB>>>>;
+
+// A warp has 16 of the rows. Of each 8 columns, lane l has a pair of values, at column 2 * (l % 4), in rows l / 4 and
+// l / 4 + 8: four registers in that order.
+struct Accumulator {
+  static constexpr int kPerSlab = kSlab / 2;
+  float value[kMaxSlabs * kPerSlab];
+
+  // Starts value (+)= a x b over one block, for the first `slabs` slabs of b.
+  template <class T, Major kA, Major kB>
+  __device__ __forceinline__ void multiply(const Slab& a, const Slab& b, int slabs, bool adds) {
+    if (slabs == 4) {
+      multiply<T, kA, kB, 4>(a, b, adds);
+    } else if (slabs == 2) {
+      multiply<T, kA, kB, 2>(a, b, adds);
+    } else if (slabs == 3) {
+      multiply<T, kA, kB, 3>(a, b, adds);
+    } else {
+      multiply<T, kA, kB, 1>(a, b, adds);
+    }
+  }
+
+  // Waits for all blocks but the newest.
+  __device__ __forceinline__ void wait_for_earlier() { cute::warpgroup_wait<1>(); }
+
+  __device__ __forceinline__ void wait() {
+    cute::warpgroup_wait<0>();
+#pragma unroll
+    for (float& each : value) cute::warpgroup_fence_operand(each);
+  }
+
+  // Calls `take` with a function from i = 0, 1, ... to the tile's results in registers 2i and 2i + 1. Only wgmma may
+  // write the registers themselves: the compiler would make a second copy of them all.
+  template <class T, class Take>
+  __device__ __forceinline__ void hand_over(const Product& product, const Tile& tile, Take take) const {
+    const bool has_bias = product.bias && tile.group < product.groups;
+    if (tile.blocks > 0 && !has_bias) return take([&](int i) { return float2{value[2 * i], value[2 * i + 1]}; });
+
+    const T* bias[kMaxSlabs];
+    int room[kMaxSlabs];
+#pragma unroll
+    for (int slab = 0; slab < kMaxSlabs; ++slab) {
+      const int column = product.columns.stored(tile.column0 + slab * kSlab) + 2 * (lane_index() % 4);
+      bias[slab] = static_cast<const T*>(product.bias) + int64_t{tile.group} * product.columns.count + column;
+      room[slab] = has_bias ? product.columns.count - column : 0;
+    }
+    Pack<T, 2> pair;
+    take([&](int i) {
+      const int slab = 2 * i / kPerSlab, offset = 2 * i % kPerSlab / 4 * kChunk;
+      if (i % 2 == 0) pair = offset < room[slab] ? load<T, 2>(bias[slab], offset) : Pack<T, 2>{};
+      const float2 sums = tile.blocks > 0 ? float2{value[2 * i], value[2 * i + 1]} : float2{tile.fill, tile.fill};
+      return float2{sums.x + pair[0], sums.y + pair[1]};
+    });
+  }
+
+ private:
+  template <class T, Major kA, Major kB, int kSlabs>
+  __device__ __forceinline__ void multiply(const Slab& a, const Slab& b, bool adds) {
+    constexpr auto kCuteA = kA == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
+    constexpr auto kCuteB = kB == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kBlockDepth / 16; ++step) {
+      issue<Wgmma<T, kSlabs, kCuteA, kCuteB>>(a.descriptor<kA>(step), b.descriptor<kB>(step), adds || step > 0,
+                                              std::make_index_sequence<kSlabs * kPerSlab>{});
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  template <class Instruction, size_t... kIndex>
+  __device__ __forceinline__ void issue(uint64_t a, uint64_t b, bool adds, std::index_sequence<kIndex...>) {
+    Instruction::fma(a, b, value[kIndex]..., gmma::ScaleOut{adds});
+  }
+};
+
+}  // namespace moefuse::cuda::sm90

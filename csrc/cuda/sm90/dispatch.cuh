@@ -1,0 +1,62 @@
+// From run-time types and layouts to a kernel, and its launch.
+#pragma once
+
+#include <atomic>
+
+#include "cuda/sm90/gemm.h"
+#include "cuda/sm90/kernel.cuh"
+#include "cuda/sm90/params.cuh"
+
+namespace moefuse::cuda::sm90 {
+
+template <class V, class Epilogue>
+void launch_variant(Context& context, const Product& product, const Epilogue& epilogue) {
+  constexpr auto kernel = grouped_gemm<V, Epilogue>;
+  static std::atomic<uint64_t> devices_ready{0};
+  const uint64_t device = context.device() < 64 ? uint64_t{1} << context.device() : 0;
+  if (!(devices_ready & device)) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
+          "reserving shared memory");
+    devices_ready |= device;
+  }
+  const Launch prepared = prepare(context, product);
+  launch(context, prepared.shape, kernel, prepared.params, epilogue);
+}
+
+template <class Body>
+void with_half_type(DType dtype, Body&& body) {
+  dtype == DType::kBFloat16 ? body(BFloat16{}) : body(Float16{});
+}
+
+template <class Body>
+void with_major(const Operand& operand, Body&& body) {
+  if (major_of(operand) == Major::kDepth) return body(std::integral_constant<Major, Major::kDepth>{});
+  body(std::integral_constant<Major, Major::kOuter>{});
+}
+
+// For epilogues whose A is always gathered rows.
+template <class Epilogue>
+void multiply_rows(Context& context, const Product& product, const Epilogue& epilogue) {
+  with_half_type(product.dtype, [&](auto type) {
+    with_major(product.b, [&](auto b) {
+      launch_variant<Variant<decltype(type), Major::kDepth, decltype(b)::value>>(context, product, epilogue);
+    });
+  });
+}
+
+// Only weight gradients are stored transposed, and both their operands lie across the depth.
+template <class T, class Result>
+void multiply_and_store(Context& context, const Product& product, const Store& epilogue) {
+  if (epilogue.transposed()) {
+    return launch_variant<Variant<T, Major::kOuter, Major::kOuter, Result, true>>(context, product, epilogue);
+  }
+  with_major(product.a, [&](auto a) {
+    with_major(product.b, [&](auto b) {
+      launch_variant<Variant<T, decltype(a)::value, decltype(b)::value, Result>>(context, product, epilogue);
+    });
+  });
+}
+
+void multiply_and_store_fp32(Context& context, const Product& product, const Store& epilogue);
+
+}  // namespace moefuse::cuda::sm90

@@ -1,0 +1,109 @@
+// The host's decisions for one launch: tensor maps, tile width, grid, and how tiles are dealt.
+#include <cudaTypedefs.h>
+
+#include "common/overrides.h"
+#include "cuda/sm90/gemm.h"
+#include "cuda/sm90/params.cuh"
+
+namespace moefuse::cuda::sm90 {
+namespace {
+
+constexpr int64_t kElementBytes = 2;
+
+int64_t line_stride(const Operand& operand) {
+  return major_of(operand) == Major::kDepth ? operand.outer_stride : operand.depth_stride;
+}
+
+bool can_load(const Operand& operand) {
+  return (operand.depth_stride == 1 || operand.outer_stride == 1) && aligned_rows(operand.data, line_stride(operand)) &&
+         operand.group_stride % kChunk == 0;
+}
+
+// Through the runtime, so that the library does not link to the driver.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  const auto status = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+#else
+  const auto status = cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
+  check(status, "looking up the tensor map encoder");
+  if (!function) throw std::runtime_error("moefuse: this NVIDIA driver is too old to have tensor maps");
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+// A map is a stack of layers, from which TMA copies slabs and reads zeros wherever a slab sticks out.
+//
+// Ordinarily a layer is one group's matrix. With `windows`, layer i is the 64 lines from line i on. A slab that starts
+// p lines above such a layer holds p lines of zeros and then the first lines of a group, wherever that group begins.
+CUtensorMap make_map(const Operand& operand, int outer, int depth, int groups, bool windows) {
+  const bool by_depth = major_of(operand) == Major::kDepth;
+  const cuuint64_t stride = line_stride(operand) * kElementBytes;
+  cuuint64_t sizes[] = {cuuint64_t(by_depth ? depth : outer), cuuint64_t(by_depth ? outer : depth), cuuint64_t(groups)};
+  cuuint64_t strides[] = {stride, groups > 1 ? operand.group_stride * kElementBytes : stride};
+  if (windows) {
+    sizes[1] = kBlockDepth;
+    sizes[2] = depth;
+  }
+  const cuuint32_t box[] = {kSlab, kSlab, 1}, steps[] = {1, 1, 1};
+
+  static const auto encode = find_encoder();
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(operand.data), sizes,
+                                 strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("moefuse: the driver refused a tensor map, with error " + std::to_string(status));
+  }
+  return map;
+}
+
+// The widest tile moves the least data for its arithmetic. Half of it is better only where there are too few tiles to
+// keep every multiprocessor busy to the end.
+int choose_slabs(const Product& product, int multiprocessors) {
+  if (const int forced = overrides().slabs) return forced;
+  return most_tiles(product, {kMaxSlabs}) < 2 * multiprocessors ? kMaxSlabs / 2 : kMaxSlabs;
+}
+
+// Tickets even out unequal tiles and multiprocessors that other kernels hold, for the price of clearing a counter.
+bool choose_tickets(const Product& product, int64_t pairs, int clusters) {
+  if (const int forced = overrides().tickets; forced >= 0) return forced;
+  const bool few_rows = product.split == Split::kRows && product.rows <= int64_t{product.groups} * 8;
+  return pairs > 2 * clusters && !few_rows;
+}
+
+}  // namespace
+
+bool can_load(const Product& product) {
+  if (product.depth == 0) return true;
+  if (!can_load(product.a) || !can_load(product.b)) return false;
+  if (!product.gather.index) return true;
+  if (product.split == Split::kRows) return major_of(product.a) == Major::kDepth && product.depth % kChunk == 0;
+  return major_of(product.a) == Major::kOuter && major_of(product.b) == Major::kOuter && product.rows % kChunk == 0;
+}
+
+Launch prepare(Context& context, const Product& product) {
+  const bool by_depth = product.split == Split::kDepth;
+  const bool a_outer = major_of(product.a) == Major::kOuter, b_outer = major_of(product.b) == Major::kOuter;
+  const bool windows = by_depth && a_outer && b_outer;
+
+  Params params{};
+  params.product = product;
+  params.tiling = {choose_slabs(product, context.gpu().multiprocessors), by_depth ? !windows : a_outer};
+  params.loads = product.depth > 0 && product.groups > 0;
+  if (params.loads) {
+    if (!product.gather.index) {
+      params.a =
+          make_map(product.a, product.rows, product.depth, product.split == Split::kNone ? product.groups : 1, windows);
+    }
+    params.b = make_map(product.b, product.columns.count, product.depth, by_depth ? 1 : product.groups, windows);
+  }
+
+  const int64_t pairs = most_tiles(product, params.tiling) / 2 +
+                        std::min(product.groups + 1, product.split == Split::kRows ? product.rows : product.groups);
+  const int clusters = std::min<int64_t>(pairs, context.gpu().multiprocessors / kClusterSize);
+  if (choose_tickets(product, pairs, clusters)) params.tickets = context.counter();
+  return {params, {dim3(clusters * kClusterSize), kThreads, sizeof(Shared)}};
+}
+
+}  // namespace moefuse::cuda::sm90

@@ -1,0 +1,17 @@
+// A launch's parameters.
+#pragma once
+
+#include "cuda/sm90/pipeline.cuh"
+
+namespace moefuse::cuda::sm90 {
+
+inline Major major_of(const Operand& operand) { return operand.depth_stride == 1 ? Major::kDepth : Major::kOuter; }
+
+struct Launch {
+  Params params;
+  Shape shape;
+};
+
+Launch prepare(Context& context, const Product& product);
+
+}  // namespace moefuse::cuda::sm90

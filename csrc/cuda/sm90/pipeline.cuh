@@ -1,0 +1,124 @@
+// What the warps of a CTA share: stages of operands, and the queue of tiles.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/scheduler.cuh"
+#include "cuda/sm90/slab.cuh"
+
+namespace moefuse::cuda::sm90 {
+
+constexpr int kClusterSize = 2;  // One CTA for each tile of a pair.
+constexpr int kStages = 4;
+constexpr int kMaxSlabs = 4;
+
+constexpr int kWarpgroup = 4 * kWarp;
+constexpr int kConsumerGroups = kTileRows / kSlab;  // Each has 64 rows of the tile.
+constexpr int kConsumerWarps = 4 * kConsumerGroups;
+constexpr int kGatherWarps = kConsumerGroups;  // Each fills one slab of A.
+constexpr int kThreads = (1 + kConsumerGroups) * kWarpgroup;
+
+struct Params {
+  CUtensorMap a, b;
+  Product product;
+  Tiling tiling;
+  bool loads;    // false if the operands are empty, and have no maps
+  int* tickets;  // a counter, if tiles go to whichever cluster is free
+};
+
+struct Stage {
+  Slab a[kConsumerGroups], b[kMaxSlabs];
+};
+
+// The first CTA's scheduling warp writes both CTAs' queues, and every other working warp reads its own.
+class TileQueue {
+ public:
+  using Position = Ring<2>;
+
+  __device__ void init(int readers) {
+    for (int slot = 0; slot < 2; ++slot) {
+      full_[slot].init(1);
+      empty_[slot].init(kClusterSize * readers);
+    }
+  }
+
+  __device__ void wait_for_room(Position at) { empty_[at.slot()].wait(at.empty_parity()); }
+
+  // Waits until everyone has started the tile before `at`.
+  __device__ void wait_until_read(Position at) {
+    if (at.count == 0) return;
+    const Position last{at.count - 1};
+    empty_[last.slot()].wait(last.full_parity());
+  }
+
+  // Lane r has the tile of CTA r.
+  __device__ void push(Position& at, const Tile& tile) {
+    if (const int rank = lane_index(); rank < kClusterSize) {
+      Barrier& full = full_[at.slot()];
+      full.expect_at(rank, sizeof(Tile));
+      const auto words = bit_cast<Words>(tile);
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        const int4 v = words.vector[i];
+        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+                     :
+                     : "r"(peer_address(&tiles_[at.slot()].vector[i], rank)), "r"(peer_address(&full, rank)), "r"(v.x),
+                       "r"(v.y), "r"(v.z), "r"(v.w)
+                     : "memory");
+      }
+    }
+    __syncwarp();
+    at.advance();
+  }
+
+  __device__ Tile pop(Position& at) {
+    full_[at.slot()].wait(at.full_parity());
+    // Each lane fetches one field and passes it on, which also tells the compiler that the fields are uniform.
+    constexpr int kFields = sizeof(Tile) / sizeof(int);
+    const int mine = reinterpret_cast<const int*>(&tiles_[at.slot()])[min(lane_index(), kFields - 1)];
+    struct {
+      int field[kFields];
+    } fields;
+#pragma unroll
+    for (int i = 0; i < kFields; ++i) fields.field[i] = __shfl_sync(kAllLanes, mine, i);
+    if (lane_index() == 0) empty_[at.slot()].arrive_at(0);
+    at.advance();
+    return bit_cast<Tile>(fields);
+  }
+
+ private:
+  static constexpr int kVectors = sizeof(Tile) / sizeof(int4);
+  struct Words {
+    int4 vector[kVectors];
+  };
+
+  Words tiles_[2];
+  Barrier full_[2], empty_[2];
+};
+
+struct Shared {
+  Stage stages[kStages];
+  Slab staging[kConsumerGroups][2];
+  Barrier full[kStages], empty[kStages];
+  Barrier edge;
+  TileQueue queue;
+
+  __device__ void init(bool gathers) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(1 + (gathers ? kGatherWarps * kWarp : 0));
+      // A CTA's copies of B may land in its peer too, so a stage is free when the consumers of both have left it.
+      empty[stage].init(kClusterSize * kConsumerWarps);
+    }
+    edge.init(1);
+    queue.init(kConsumerWarps + 1 + (gathers ? kGatherWarps : 0));
+    Barrier::publish();
+  }
+
+  __device__ void release(int stage) {
+    if (lane_index() < kClusterSize) empty[stage].arrive_at(lane_index());
+  }
+};
+
+static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a CTA can have");
+
+}  // namespace moefuse::cuda::sm90

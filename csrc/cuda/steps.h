@@ -1,0 +1,21 @@
+// The steps that operators are made of, on CUDA. cpu/steps.h has the same ones.
+#pragma once
+
+#include "common/epilogue/activate.h"
+#include "common/epilogue/activate_grad.h"
+#include "common/epilogue/store.h"
+#include "common/routing.h"
+#include "cuda/context.h"
+
+namespace moefuse::cuda {
+
+template <class Epilogue>
+void run(Context& context, const Product& product, const Epilogue& epilogue);
+
+void run(Context& context, const Sort& sort);
+void run(Context& context, const Combine& combine);
+void run(Context& context, const SortWeights& sort);
+void run(Context& context, const WeightGrad& grad);
+void run(Context& context, const GroupSum& sum);
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,153 @@
+// The experts layer, backward. One product and its epilogue turn dout and h into everything that the others need.
+#include <tuple>
+
+#include "ops/device.h"
+#include "ops/layer.h"
+#include "ops/library.h"
+
+namespace moefuse::ops {
+namespace {
+
+// The gradients in the order of the results; bit i of `wanted` asks for gradient i.
+enum Gradient { kX, kExpertWeights, kGateUp, kDown, kGateUpBias, kDownBias };
+
+class Backward {
+ public:
+  Backward(const Layer& layer, const LayerArguments& arguments, const Tensor& grad, const Tensor& plan)
+      : layer_(layer),
+        arguments_(arguments),
+        device_(grad),
+        plan_data_(as_dense(plan)),
+        plan_(layer.plan_in(plan_data_)),
+        dout_(as_rows(grad, layer.type)),
+        row_weights_(empty(grad, {layer.slots()}, real_type(layer.type))) {
+    const Tensor weights = as_dense(arguments.expert_weights);
+    device_.run(SortWeights{plan_, floats(weights), floats(row_weights_)});
+  }
+
+  // Must precede each gradient below that uses one of its three results.
+  void through_activation(const Tensor& any_h, bool for_dh, bool for_weighted_act, bool for_slab_sums) {
+    if (!for_dh && !for_weighted_act && !for_slab_sums) return;
+    const Hidden& hidden = layer_.hidden;
+    const Tensor h = as_dense(any_h), weights = as_matrices(arguments_.down, layer_.type);
+    if (for_dh) dh_ = empty(h, sizes_of(h), layer_.type);
+    if (for_weighted_act) weighted_act_ = empty(h, {layer_.slots(), hidden.units}, layer_.type);
+    if (for_slab_sums) slab_sums_ = empty(h, {ceil_div(hidden.units, kSlab), layer_.slots()}, real_type(layer_.type));
+
+    Product product = layer_.by_rows(plan_, dout_, keeping_columns(weights), hidden.units);
+    product.gather = plan_.gather();
+    device_.run(product, ActivateGrad{hidden, layer_.slots(), h.data_ptr(), row_weights_.data_ptr(), data_of(dh_),
+                                      data_of(weighted_act_), data_of(slab_sums_)});
+  }
+
+  Tensor expert_weights() {
+    const Tensor out = empty_like(arguments_.expert_weights), sums = *std::exchange(slab_sums_, std::nullopt);
+    const OptionalTensor bias = as_dense(arguments_.down_bias, layer_.type);
+    device_.run(WeightGrad{plan_, static_cast<int>(sums.size(0)), sums.data_ptr(), layer_.width, floats(dout_),
+                           dout_.stride(0), floats(bias), floats(out)});
+    return out;
+  }
+
+  Tensor down() { return matrices(arguments_.down, dout_, *std::exchange(weighted_act_, std::nullopt), false); }
+
+  Tensor gate_up() { return matrices(arguments_.gate_up, as_rows(arguments_.x, layer_.type), *dh_, true); }
+
+  Tensor x() {
+    const Tensor rows = empty(dout_, {layer_.slots(), layer_.width}, layer_.type);
+    {
+      const Tensor weights = as_matrices(arguments_.gate_up, layer_.type);
+      const Product product = layer_.by_rows(plan_, *dh_, keeping_columns(weights), layer_.width);
+      device_.run(product, Store::dense(floats(rows), product));
+    }
+    const Tensor out = empty_like(arguments_.x);
+    device_.run(Combine{plan_, layer_.width, floats(rows), floats(out)});
+    return out;
+  }
+
+  Tensor gate_up_bias() { return bias(*arguments_.gate_up_bias, *dh_, {}, nullptr); }
+
+  Tensor down_bias() { return bias(*arguments_.down_bias, dout_, plan_.gather(), row_weights_.data_ptr()); }
+
+ private:
+  static Tensor empty_like(const Tensor& leaf) { return empty(leaf, sizes_of(leaf), leaf.scalar_type()); }
+
+  // A weight's gradient, in its type and storage order. The product has H as its rows; so has `leaf`, unless `flipped`.
+  Tensor matrices(const Tensor& leaf, const Tensor& token_rows, const Tensor& rows, bool flipped) {
+    const ScalarType type = leaf.scalar_type() == layer_.type ? layer_.type : real_type(layer_.type);
+    const Tensor out = empty_matrices(leaf, sizes_of(leaf), type, is_transposed(leaf));
+    const Product product = layer_.by_depth(plan_, token_rows, rows);
+    device_.run(product, Store::dense(floats(out), product, is_transposed(leaf) != flipped));
+    return out;
+  }
+
+  Tensor bias(const Tensor& leaf, const Tensor& rows, Gather gather, const void* row_weights) {
+    const Tensor out = empty_like(leaf);
+    device_.run(GroupSum{layer_.experts,
+                         layer_.slots(),
+                         static_cast<int>(rows.size(1)),
+                         {plan_.ends()},
+                         floats(rows),
+                         rows.stride(0),
+                         floats(out),
+                         gather,
+                         row_weights});
+    return out;
+  }
+
+  const Layer& layer_;
+  const LayerArguments& arguments_;
+  Device device_;
+  const Tensor plan_data_;
+  const Plan plan_;
+  const Tensor dout_, row_weights_;
+  OptionalTensor dh_, weighted_act_, slab_sums_;
+};
+
+// A gradient that is not wanted comes back with no elements.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> experts_backward(
+    Tensor grad, Tensor h, Tensor plan, Tensor x, Tensor expert_weights, Tensor gate_up, Tensor down,
+    OptionalTensor gate_up_bias, OptionalTensor down_bias, std::string activation, bool interleaved,
+    std::optional<double> limit, double alpha, std::optional<ScalarType> autocast, int64_t wanted) {
+  const auto wants = [&](Gradient gradient) { return (wanted >> gradient & 1) != 0; };
+  check_slots("expert_weights", expert_weights, x);
+  const LayerArguments arguments = {x,          expert_weights, gate_up, down,  gate_up_bias, down_bias,
+                                    activation, interleaved,    limit,   alpha, autocast};
+  const Layer layer(arguments);
+  const Argument anchor("x", x);
+  Argument("grad", grad).is_float().has_shape(sizes_of(x), "[..., H], like x,").is_with(anchor);
+  Argument("h", h)
+      .has_type(layer.type, "")
+      .has_shape({layer.slots(), layer.hidden.width()}, "[T k, 2I or I]")
+      .is_with(anchor);
+  Argument("plan", plan).has_type(ScalarType::Int, "").has_shape({layer.plan_size()}, "[E + 3 T k]").is_with(anchor);
+  MOEFUSE_REQUIRE((gate_up_bias || !wants(kGateUpBias)) && (down_bias || !wants(kDownBias)),
+                  "wanted asks for the gradient of a bias that is None");
+
+  Backward backward(layer, arguments, grad, plan);
+  backward.through_activation(h, wants(kX) || wants(kGateUp) || wants(kGateUpBias), wants(kDown),
+                              wants(kExpertWeights));
+  const auto compute = [&](Gradient gradient, Tensor (Backward::*step)()) {
+    return wants(gradient) ? (backward.*step)() : empty(x, {0}, layer.type);
+  };
+  // This order frees the large scratch for x before the largest gradient is allocated.
+  const Tensor d_weights = compute(kExpertWeights, &Backward::expert_weights);
+  const Tensor d_down_bias = compute(kDownBias, &Backward::down_bias);
+  const Tensor d_down = compute(kDown, &Backward::down);
+  const Tensor d_x = compute(kX, &Backward::x);
+  const Tensor d_gate_up_bias = compute(kGateUpBias, &Backward::gate_up_bias);
+  const Tensor d_gate_up = compute(kGateUp, &Backward::gate_up);
+  return {d_x, d_weights, d_gate_up, d_down, d_gate_up_bias, d_down_bias};
+}
+
+}  // namespace
+
+MOEFUSE_SCHEMAS(library) {
+  library.def(
+      "_experts_backward(Tensor grad, Tensor h, Tensor plan, Tensor x, Tensor expert_weights, Tensor gate_up, "
+      "Tensor down, Tensor? gate_up_bias, Tensor? down_bias, str activation, bool interleaved, float? limit, "
+      "float alpha, ScalarType? autocast, int wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+}
+
+MOEFUSE_KERNELS(library) { library.impl("_experts_backward", TORCH_BOX(&experts_backward)); }
+
+}  // namespace moefuse::ops

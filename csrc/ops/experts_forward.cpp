@@ -1,0 +1,81 @@
+// The experts layer, forward: sort, up projection with its activation, down projection, combine.
+#include <tuple>
+
+#include "ops/device.h"
+#include "ops/layer.h"
+#include "ops/library.h"
+
+namespace moefuse::ops {
+namespace {
+
+// Returns act(h), and writes h if there is a place for it.
+Tensor project_up(Device& device, const Layer& layer, const LayerArguments& arguments, const Plan& plan, void* h) {
+  const Tensor x = as_rows(arguments.x, layer.type), weights = as_matrices(arguments.gate_up, layer.type);
+  const OptionalTensor bias = as_dense(arguments.gate_up_bias, layer.type);
+  const Tensor act = empty(x, {layer.slots(), layer.hidden.units}, layer.type);
+
+  Product product = layer.by_rows(plan, x, keeping_rows(weights), layer.hidden.width());
+  product.columns.halves = layer.hidden.gated() && !layer.hidden.interleaved;
+  product.gather = plan.gather();
+  product.bias = data_of(bias);
+  product.zero_rest = h != nullptr;  // h leaves the operator, so its skipped rows must not be old memory
+  device.run(product, Activate{layer.hidden, h, act.data_ptr()});
+  return act;
+}
+
+Tensor project_down(Device& device, const Layer& layer, const LayerArguments& arguments, const Plan& plan,
+                    const Tensor& act) {
+  const Tensor weights = as_matrices(arguments.down, layer.type);
+  const OptionalTensor bias = as_dense(arguments.down_bias, layer.type);
+  const Tensor rows = empty(act, {layer.slots(), layer.width}, layer.type);
+
+  Product product = layer.by_rows(plan, act, keeping_rows(weights), layer.width);
+  product.bias = data_of(bias);
+  device.run(product, Store::dense(floats(rows), product));
+  return rows;
+}
+
+// Returns the output, and for backward h and the plan. h has no rows unless `keep_h`.
+std::tuple<Tensor, Tensor, Tensor> experts(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up,
+                                           Tensor down, OptionalTensor gate_up_bias, OptionalTensor down_bias,
+                                           OptionalTensor shared, std::string activation, bool interleaved,
+                                           std::optional<double> limit, double alpha, double shared_weight,
+                                           std::optional<ScalarType> autocast, bool keep_h) {
+  check_slots("expert_ids", expert_ids, x);
+  Argument("expert_ids", expert_ids).is_index();
+  Argument("expert_weights", expert_weights)
+      .has_shape(sizes_of(expert_ids), "[..., k], like expert_ids,")
+      .is_with({"x", x});
+  const LayerArguments arguments = {x,          expert_weights, gate_up, down,  gate_up_bias, down_bias,
+                                    activation, interleaved,    limit,   alpha, autocast};
+  const Layer layer(arguments);
+  if (shared)
+    layer.check_operand(Argument("shared", *shared).has_shape(sizes_of(x), "[..., H], like x,").is_with({"x", x}));
+
+  Device device(x);
+  const Tensor ids = as_dense(expert_ids), weights = as_dense(expert_weights);
+  shared = as_dense(shared);
+  const Tensor plan_data = empty(x, {layer.plan_size()}, ScalarType::Int);
+  const Plan plan = layer.plan_in(plan_data);
+  device.run(Sort{indices(ids), plan});
+
+  const Tensor h = empty(x, {keep_h ? layer.slots() : 0, layer.hidden.width()}, layer.type);
+  const Tensor rows = project_down(device, layer, arguments, plan,
+                                   project_up(device, layer, arguments, plan, keep_h ? h.data_ptr() : nullptr));
+  const Tensor out = empty(x, sizes_of(x), layer.type);
+  device.run(Combine{plan, layer.width, floats(rows), floats(out), floats(weights), floats(shared), shared_weight});
+  return {out, h, plan_data};
+}
+
+}  // namespace
+
+MOEFUSE_SCHEMAS(library) {
+  library.def(
+      "_experts(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
+      "Tensor? down_bias, Tensor? shared, str activation, bool interleaved, float? limit, float alpha, "
+      "float shared_weight, ScalarType? autocast, bool keep_h) -> (Tensor out, Tensor h, Tensor plan)");
+}
+
+MOEFUSE_KERNELS(library) { library.impl("_experts", TORCH_BOX(&experts)); }
+
+}  // namespace moefuse::ops

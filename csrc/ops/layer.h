@@ -1,0 +1,52 @@
+// What the experts layer's forward and backward share: checked arguments, sizes, and the shapes of its products.
+#pragma once
+
+#include "common/epilogue/hidden.h"
+#include "common/routing.h"
+#include "ops/tensors.h"
+
+namespace moefuse::ops {
+
+struct LayerArguments {
+  Tensor x, expert_weights, gate_up, down;
+  OptionalTensor gate_up_bias, down_bias;
+  std::string activation;
+  bool interleaved;
+  std::optional<double> limit;
+  double alpha;
+  std::optional<ScalarType> autocast;  // the type that matrix operands are cast to
+};
+
+class Layer {
+ public:
+  // Raises on a wrong argument. Needs `expert_weights` to have been checked against x.
+  explicit Layer(const LayerArguments& arguments);
+
+  ScalarType type;  // of the products
+  int tokens, top_k, experts;
+  int width;  // H
+  Hidden hidden;
+
+  int slots() const { return tokens * top_k; }
+  int64_t plan_size() const { return Plan::size(experts, slots()); }
+  Plan plan_in(const Tensor& tensor) const {
+    return {experts, tokens, top_k, static_cast<int32_t*>(tensor.data_ptr())};
+  }
+
+  // Checks a float argument that takes part in the products' type.
+  void check_operand(const Argument& argument) const;
+
+  // rows [slots, depth] x weights -> [slots, columns], each row with its expert's weights.
+  Product by_rows(const Plan& plan, const Tensor& rows, Operand weights, int columns) const;
+
+  // For each expert, tokens' rows [slots, H] transposed x rows [slots, columns] -> [experts, H, columns].
+  Product by_depth(const Plan& plan, const Tensor& token_rows, const Tensor& rows) const;
+
+ private:
+  bool casts_;
+};
+
+// Checks the shape of a tensor with a value for each slot.
+void check_slots(const char* name, const Tensor& tensor, const Tensor& x);
+
+}  // namespace moefuse::ops

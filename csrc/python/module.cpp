@@ -1,0 +1,27 @@
+// moefuse._native: what this build contains, and the switch by which tests reach each kernel variant.
+#include <pybind11/pybind11.h>
+
+#include "common/overrides.h"
+
+namespace py = pybind11;
+
+namespace {
+
+void force(bool portable, int slabs, int tickets) {
+  if (slabs != 0 && slabs != 2 && slabs != 4)
+    throw py::value_error("slabs must be 0, 2 or 4, but is " + std::to_string(slabs));
+  if (tickets < -1 || tickets > 1)
+    throw py::value_error("tickets must be -1, 0 or 1, but is " + std::to_string(tickets));
+  moefuse::Overrides& overrides = moefuse::overrides();
+  overrides.portable = portable;
+  overrides.slabs = slabs;
+  overrides.tickets = tickets;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  module.attr("cuda_architectures") = py::tuple(py::str(MOEFUSE_CUDA_ARCHS).attr("split")());
+  module.def("force", &force, py::arg("portable") = false, py::arg("slabs") = 0, py::arg("tickets") = -1,
+             "Overrides the choice of CUDA kernel for the whole process; with no arguments, restores it.");
+}

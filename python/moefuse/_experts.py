@@ -1,0 +1,136 @@
+"""The experts layer: its public function, and the autograd and fake kernels of its primitives."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from moefuse._library import autocast_type, cast_type, is_transposed, publish, require_tensors
+
+#: Each activation's name, and whether it is gated.
+ACTIVATIONS = dict.fromkeys(("swiglu", "geglu", "geglu_tanh", "reglu", "swiglu_oai"), True) | dict.fromkeys(
+    ("silu", "gelu", "relu", "relu2"), False
+)
+
+_experts = torch.ops.moefuse._experts.default
+_experts_backward = torch.ops.moefuse._experts_backward.default
+
+
+def moe_experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "swiglu",
+    interleaved: bool = False,
+    limit: float | None = None,
+    alpha: float = 1.702,
+    shared: Tensor | None = None,
+    shared_weight: float = 1.0,
+) -> Tensor:
+    """Sends each token through its experts and sums their weighted outputs.
+
+        h      = gate_up[e] @ x[t] + gate_up_bias[e]              e = expert_ids[t, j]
+        out[t] = sum_j expert_weights[t, j] * (down[e] @ act(h) + down_bias[e]) + shared_weight * shared[t]
+
+    Args:
+        x: [..., H].
+        expert_ids: [..., k], int32 or int64. An id outside [0, E) skips its slot.
+        expert_weights: [..., k], of any float type.
+        gate_up: [E, 2I, H], or [E, I, H] for an ungated activation. Pass weights stored as [E, H, 2I] as `.mT`.
+        down: [E, H, I], in either storage order too.
+        gate_up_bias: [E, 2I] or [E, I].
+        down_bias: [E, H].
+        activation: "swiglu", "geglu", "geglu_tanh", "reglu" or "swiglu_oai", which are gated, or "silu", "gelu",
+            "relu" or "relu2".
+        interleaved: gates and up values alternate in h. Otherwise the gates are its first half.
+        limit: clamps gates from above and up values from both sides, before a gated activation.
+        alpha: the factor inside the sigmoid of "swiglu_oai".
+        shared: like x; a shared expert's output.
+        shared_weight: the factor of `shared`.
+
+    Returns:
+        A tensor of the shape and type of x; under autocast, of the autocast type.
+    """
+    require_tensors(x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=gate_up, down=down)
+    leaves = (x, expert_weights, gate_up, down, gate_up_bias, down_bias)
+    keep_h = torch.is_grad_enabled() and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
+    options = (activation, interleaved, limit, alpha, shared_weight, autocast_type(x), keep_h)
+    out: Tensor = _experts(x, expert_ids, *leaves[1:], shared, *options)[0]
+    return out
+
+
+publish(
+    moe_experts,
+    "(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, *, Tensor? gate_up_bias=None, "
+    'Tensor? down_bias=None, str activation="swiglu", bool interleaved=False, float? limit=None, float alpha=1.702, '
+    "Tensor? shared=None, float shared_weight=1.0) -> Tensor",
+)
+
+
+@torch.library.register_fake("moefuse::_experts")
+def _fake_experts(x: Tensor, expert_ids: Tensor, _: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *_options, autocast, keep_h = rest
+    if gate_up.dim() != 3:
+        raise ValueError(f"gate_up must have shape [E, 2I, H] or [E, I, H], but has {list(gate_up.shape)}")
+    dtype, slots = cast_type(x, autocast), expert_ids.numel()
+    return (
+        x.new_empty(x.shape, dtype=dtype),
+        x.new_empty((slots if keep_h else 0, gate_up.shape[1]), dtype=dtype),
+        x.new_empty(gate_up.shape[0] + 3 * slots, dtype=torch.int32),
+    )
+
+
+@torch.library.register_fake("moefuse::_experts_backward")
+def _fake_experts_backward(_grad: Tensor, h: Tensor, _plan: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    leaves, wanted = rest[:6], rest[-1]
+
+    def gradient(position: int, leaf: Tensor) -> Tensor:
+        if not wanted >> position & 1:
+            return h.new_empty(0)
+        if position not in (2, 3):
+            return leaf.new_empty(leaf.shape)
+        dtype = h.dtype if leaf.dtype == h.dtype else torch.float32
+        if is_transposed(leaf):
+            return leaf.new_empty(leaf.mT.shape, dtype=dtype).mT
+        return leaf.new_empty(leaf.shape, dtype=dtype)
+
+    return tuple(gradient(position, leaf) for position, leaf in enumerate(leaves))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    x, _ids, weights, gate_up, down, gate_up_bias, down_bias, shared, *gating, shared_weight, autocast, _keep_h = inputs
+    _out, h, plan = output
+    ctx.save_for_backward(h, plan, x, weights, gate_up, down, gate_up_bias, down_bias)
+    ctx.options = (*gating, autocast)
+    ctx.shared_weight = shared_weight
+    ctx.shared_type = None if shared is None else shared.dtype
+    ctx.mark_non_differentiable(h, plan)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    needs_x, _ids, *needs_others, needs_shared = ctx.needs_input_grad[:8]
+    needs = (needs_x, *needs_others)
+    grads: list[Tensor | None] = [None] * len(needs)
+    if wanted := sum(need << position for position, need in enumerate(needs)):
+        results = _experts_backward(grad, *ctx.saved_tensors, *ctx.options, wanted)
+        grads = [result if need else None for result, need in zip(results, needs, strict=True)]
+    d_shared = None
+    if needs_shared:
+        d_shared = grad if ctx.shared_weight == 1 else ctx.shared_weight * grad.to(ctx.shared_type)
+    return grads[0], None, *grads[1:], d_shared, *[None] * 7
+
+
+def _refuse_second_derivative(*_arguments: Any) -> NoReturn:
+    raise RuntimeError("moe_experts has no second derivative; moefuse.reference.moe_experts has")
+
+
+torch.library.register_autograd("moefuse::_experts", _differentiate, setup_context=_remember)
+torch.library.register_autograd("moefuse::_experts_backward", _refuse_second_derivative)

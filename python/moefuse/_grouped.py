@@ -1,0 +1,101 @@
+"""Grouped matrix products: the public function, and the autograd and fake kernels of its primitives."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefuse._library import autocast_type, cast_type, is_transposed, publish, require_tensors
+
+_grouped_mm = torch.ops.moefuse._grouped_mm.default
+_group_sum = torch.ops.moefuse._group_sum.default
+
+
+def grouped_mm(
+    mat_a: Tensor,
+    mat_b: Tensor,
+    *,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Multiplies groups of matrices, like `torch.nn.functional.grouped_mm`, differentiably in every form.
+
+        mat_a      mat_b      offs splits  result     bias
+        [M, K]     [E, K, N]  M            [M, N]     [E, N]
+        [M, K]     [K, N]     K            [E, M, N]  [E, N]
+        [E, M, K]  [K, N]     N            [M, N]     none
+        [E, M, K]  [E, K, N]  nothing      [E, M, N]  [E, N]
+
+    `offs` [E], int32 or int64, holds each group's end. Rows or columns past the last end are zeros. Ends that fall,
+    are negative or pass the axis raise on CPU and give NaN on CUDA. `out_dtype` is the operands' type or float32.
+    """
+    require_tensors(mat_a=mat_a, mat_b=mat_b)
+    if (autocast := autocast_type(mat_a)) is not None:
+        mat_a, mat_b = mat_a.to(cast_type(mat_a, autocast)), mat_b.to(cast_type(mat_b, autocast))
+        bias = bias.to(cast_type(bias, autocast)) if isinstance(bias, Tensor) else bias
+    out: Tensor = _grouped_mm(mat_a, mat_b, offs, bias, out_dtype)
+    return out
+
+
+publish(
+    grouped_mm,
+    "(Tensor mat_a, Tensor mat_b, *, Tensor? offs=None, Tensor? bias=None, ScalarType? out_dtype=None) -> Tensor",
+)
+
+
+@torch.library.register_fake("moefuse::_grouped_mm")
+def _fake_grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None, _bias: Tensor | None, out_dtype: torch.dtype | None
+) -> Tensor:
+    if a.dim() not in (2, 3) or b.dim() not in (2, 3):
+        raise ValueError(f"mat_a and mat_b must have two or three axes, but have {a.dim()} and {b.dim()}")
+    groups = () if a.dim() != b.dim() else ((a if offs is None else offs).shape[0],)
+    return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
+
+
+@torch.library.register_fake("moefuse::_group_sum")
+def _fake_group_sum(rows: Tensor, offs: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return rows.new_empty((offs.shape[0], rows.shape[1]), dtype=out_dtype)
+
+
+def _product_like(leaf_is_transposed: bool, a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
+    """a @ b, stored as its leaf is, so that autograd need not copy it into `.grad`."""
+    out: Tensor = _grouped_mm(*((b.mT, a.mT) if leaf_is_transposed else (a, b)), offs, None, None)
+    return out.mT if leaf_is_transposed else out
+
+
+def _remember_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, offs, *_ = inputs
+    needs_a, needs_b = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(a if needs_b else None, b if needs_a else None, offs)
+    ctx.transposed = is_transposed(a), is_transposed(b)
+    ctx.dtype = a.dtype
+
+
+def _differentiate_product(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    # Whichever axis the groups split, the gradients are the usual two products, in the forms that their shapes give.
+    a, b, offs = ctx.saved_tensors
+    needs_a, needs_b, _, needs_bias = ctx.needs_input_grad[:4]
+    d_bias = None
+    if needs_bias:
+        d_bias = _group_sum(grad, offs, ctx.dtype) if grad.dim() == 2 else grad.sum(1)
+    grad = grad.to(ctx.dtype)
+    d_a = _product_like(ctx.transposed[0], grad, b.mT, offs) if needs_a else None
+    d_b = _product_like(ctx.transposed[1], a.mT, grad, offs) if needs_b else None
+    return d_a, d_b, None, d_bias, None
+
+
+def _remember_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rows, offs, _ = inputs
+    ctx.save_for_backward(offs)
+    ctx.height = rows.shape[0]
+
+
+def _differentiate_sum(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (offs,) = ctx.saved_tensors
+    return _grouped_mm(grad.new_ones(ctx.height, 1), grad.unsqueeze(1), offs, None, None), None, None
+
+
+torch.library.register_autograd("moefuse::_grouped_mm", _differentiate_product, setup_context=_remember_product)
+torch.library.register_autograd("moefuse::_group_sum", _differentiate_sum, setup_context=_remember_sum)

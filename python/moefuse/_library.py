@@ -1,0 +1,43 @@
+"""Loads the compiled operators, and helps to register their Python side."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PATH = Path(__file__).with_name("libmoefuse.so")
+if not _PATH.exists():
+    raise ImportError(f"moefuse is not built: {_PATH} is missing. Run `pip install .` in its source folder.")
+torch.ops.load_library(str(_PATH))
+
+_library = torch.library.Library("moefuse", "FRAGMENT")
+
+
+def publish(function: Callable[..., Any], signature: str) -> None:
+    """Makes `function` an operator, `torch.ops.moefuse.<its name>`, that decomposes into the primitives it calls."""
+    _library.define(function.__name__ + signature)
+    _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+
+
+def autocast_type(tensor: torch.Tensor) -> torch.dtype | None:
+    """The type that autocast gives matrix operands on this tensor's device, or None if it is off."""
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def cast_type(tensor: torch.Tensor, autocast: torch.dtype | None) -> torch.dtype:
+    """The type in which `F.linear` would use this operand."""
+    casts = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return autocast if casts and autocast is not None else tensor.dtype
+
+
+def is_transposed(matrices: torch.Tensor) -> bool:
+    """Whether the matrices are stored column by column."""
+    return matrices.stride(-2) == 1 and matrices.stride(-1) != 1
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, but is {type(value).__name__}")

@@ -1,0 +1,3 @@
+cuda_architectures: tuple[str, ...]
+
+def force(portable: bool = False, slabs: int = 0, tickets: int = -1) -> None: ...
