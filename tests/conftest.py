@@ -14,6 +14,9 @@ hypothesis.settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    # After a kernel's fault every example fails, so shrinking would only mislead, and at length.
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate] if torch.cuda.is_available() else hypothesis.Phase,
+    report_multiple_bugs=False,
     # Examples share one `device` fixture, which does no harm; and a busy machine is not a failure.
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
 )
@@ -42,12 +45,23 @@ def dirty_host_memory():
         mallopt(m_perturb, 0)
 
 
+def allocator_state():
+    return torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
+
+
+allocator_when_dirtied = None
+
+
 @contextmanager
 def dirty_gpu_memory():
     """Leaves 0xFF in both pools of the caching allocator: the one for blocks up to 1 MiB, and the one above."""
-    torch.cuda.empty_cache()
+    global allocator_when_dirtied
+    # While the cache is as it was, the same blocks come back, and the driver need not be asked to free them.
+    if allocator_state() != allocator_when_dirtied:
+        torch.cuda.empty_cache()
     blocks = [torch.empty(mib << 20, dtype=torch.uint8, device="cuda").fill_(0xFF) for mib in [1] * 8 + [192]]
     blocks.clear()
+    allocator_when_dirtied = allocator_state()
     yield
     torch.cuda.synchronize()  # So that a kernel's fault is blamed on the test that launched it.
 

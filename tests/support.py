@@ -1,6 +1,25 @@
-"""Comparisons that the tests share."""
+"""What the tests share: comparisons that say where a result is off, and operator calls to make them on."""
 
+import dataclasses
+import re
+from collections.abc import Callable
+from itertools import accumulate
+
+import pytest
 import torch
+from hypothesis import note
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import moefuse
+from moefuse import reference
+
+HALF_TYPES = [torch.bfloat16, torch.float16]
+FLOAT_TYPES = [*HALF_TYPES, torch.float32]
+GATED = ["swiglu", "geglu", "geglu_tanh", "reglu", "swiglu_oai"]
+UNGATED = ["silu", "gelu", "relu", "relu2"]
+FORMS = ["ragged_m", "ragged_k", "ragged_n", "batched"]
 
 # Relative error of a result that went through a few roundings in each type.
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3, torch.float32: 1e-5, torch.float64: 1e-12}
@@ -35,6 +54,29 @@ def assert_close(got, want, tolerance, name="result", *, floor=0.0):
     )
 
 
+def assert_identical(got, want):
+    """Holds two dictionaries of tensors to exactly the same values, none of them NaN."""
+    assert got.keys() == want.keys()
+    faults = [
+        f"{name} differs at {locate(got[name] != want[name])}; "
+        f"{first_difference(got[name], want[name], got[name] != want[name])}"
+        for name in want
+        if not torch.equal(got[name], want[name])
+    ]
+    assert not faults, "\n".join(faults)
+
+
+def assert_zero(got, where, name="result"):
+    stray = (got != 0) & where.to(got.device)
+    assert not stray.any(), f"{name} should be exactly zero at {locate(stray)}"
+
+
+def raises_naming(*words):
+    """Expects one of the errors that wrong arguments get, with each of `words` in its message."""
+    pattern = "(?s)" + "".join(rf"(?=.*\b{re.escape(word)}\b)" for word in words)
+    return pytest.raises((ValueError, TypeError, RuntimeError), match=pattern)
+
+
 def locate(mask):
     """Says where `mask` is true, as ranges along each axis: the shape of a fault points to its cause."""
     mask = torch.atleast_1d(mask).cpu()
@@ -56,3 +98,227 @@ def _ranges(flags, most=12):
     runs = flags.to(torch.int8).diff(prepend=edge, append=edge).nonzero().view(-1, 2).tolist()
     text = ", ".join(f"{start}" if end == start + 1 else f"{start}-{end - 1}" for start, end in runs[:most])
     return text + (f" and {len(runs) - most} more runs up to {runs[-1][1] - 1}" if len(runs) > most else "")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Case:
+    """One call of an operator, forward and backward.
+
+    Its outcome is a dictionary: "result", and each float argument's gradient under that argument's name.
+    """
+
+    operator: Callable
+    reference: Callable
+    arguments: dict
+    grad: torch.Tensor
+    tolerance: float
+
+    def __getitem__(self, name):
+        return self.grad if name == "grad" else self.arguments[name]
+
+    @property
+    def tensors(self):
+        return [name for name, value in self.arguments.items() if torch.is_tensor(value)]
+
+    @property
+    def differentiable(self):
+        return [name for name in self.tensors if self[name].is_floating_point()]
+
+    def but(self, grad=None, **arguments):
+        """The same call with other arguments, or another incoming gradient."""
+        return dataclasses.replace(self, arguments=self.arguments | arguments, grad=self.grad if grad is None else grad)
+
+    def map(self, function, *names):
+        """The same call with `function` applied to the named tensors, or to all, the incoming gradient included."""
+        return self.but(**{name: function(self[name]) for name in names or [*self.tensors, "grad"]})
+
+    def training(self, *names):
+        """The same call with fresh leaves for the named arguments, or for all that can have a gradient."""
+        return self.map(lambda tensor: tensor.detach().requires_grad_(), *names or self.differentiable)
+
+    def forward(self, operator=None):
+        return (operator or self.operator)(**self.arguments)
+
+    def run(self, operator=None, train=None):
+        train = train or self.differentiable
+        case = self.training(*train)
+        result = case.forward(operator)
+        gradients = torch.autograd.grad(result, [case[name] for name in train], self.grad.to(result.dtype))
+        return {"result": result.detach(), **dict(zip(train, gradients, strict=True))}
+
+    def exact(self):
+        """The reference's outcome in fp64. It comes from the CPU, unless that would take long."""
+        large = sum(self[name].numel() for name in [*self.tensors, "grad"]) > 3_000_000
+        case = self.map(lambda tensor: tensor if large else tensor.cpu())
+        case = case.map(torch.Tensor.double, *self.differentiable, "grad")
+
+        def connected(**arguments):
+            # Empty sums give a gradient of zero to the arguments that the reference had no use for.
+            nothing = sum(arguments[name].flatten()[:0].sum() for name in self.differentiable)
+            return self.reference(**arguments | ({"out_dtype": None} if "out_dtype" in arguments else {})) + nothing
+
+        return case.run(connected)
+
+    def check(self, operator=None, *, train=None, tolerance=None, floor=0.0):
+        """Runs the call and holds its whole outcome to the reference's. Reports every tensor that is off."""
+        got, want = self.run(operator, train), self.exact()
+        faults = []
+        for key, tensor in got.items():
+            name = key if key == "result" else f"gradient of {key}"
+            try:
+                tensor = tensor.to(want[key].device)
+                assert_close(tensor, want[key], tolerance or self.tolerance, name, floor=floor)
+                zero = torch.atleast_2d(want[key] == 0)
+                assert_zero(tensor, zero.all(-1, keepdim=True) | zero.all(-2, keepdim=True), name)
+            except AssertionError as fault:
+                faults.append(str(fault))
+        if faults:
+            pytest.fail("\n".join([*faults, f"({len(faults)} of {', '.join(got)} are off)"]), pytrace=False)
+        return got
+
+
+def normal(*shape, device, dtype, depth=1):
+    """Noise whose products over `depth` have unit scale. Drawn on the CPU, so every device sees the same values."""
+    return torch.randn(shape).mul_(max(depth, 1) ** -0.5).to(dtype).to(device)
+
+
+def experts_case(
+    device,
+    dtype=torch.bfloat16,
+    *,
+    tokens=150,
+    hidden=72,
+    inner=40,
+    experts=5,
+    k=2,
+    sizes=None,
+    extras=False,
+    **options,
+):
+    """A call of `moe_experts`. `sizes` sets each expert's number of rows; `extras` adds biases and a shared input."""
+    if sizes is None:
+        ids = torch.randint(max(experts, 1), (tokens, k))
+    else:
+        experts, tokens = len(sizes), sum(sizes) // k + 1
+        ids = torch.full((tokens * k,), -1)
+        ids[: sum(sizes)] = torch.repeat_interleave(torch.tensor(sizes))
+        ids = ids[torch.randperm(tokens * k)].view(tokens, k)
+
+    width = inner if options.get("activation") in UNGATED else 2 * inner
+    like = {"device": device, "dtype": dtype}
+    arguments = {
+        "x": normal(tokens, hidden, **like),
+        "expert_ids": ids.to(device),
+        "expert_weights": normal(tokens, k, device=device, dtype=torch.promote_types(dtype, torch.float32), depth=k),
+        "gate_up": normal(experts, width, hidden, depth=hidden, **like),
+        "down": normal(experts, hidden, inner, depth=inner, **like),
+    }
+    if extras:
+        arguments |= {
+            "gate_up_bias": normal(experts, width, **like),
+            "down_bias": normal(experts, hidden, **like),
+            "shared": normal(tokens, hidden, **like),
+            "shared_weight": -0.6,
+        }
+    grad = normal(tokens, hidden, **like)
+    return Case(moefuse.moe_experts, reference.moe_experts, arguments | options, grad, TOLERANCE[dtype])
+
+
+def grouped_case(
+    device, form, dtype=torch.bfloat16, *, sizes=(3, 0, 70, 141, 0, 21), spare=5, m=40, k=72, n=88, bias=False
+):
+    """A call of `grouped_mm`. The ragged axis holds groups of `sizes`, then `spare` places that belong to none."""
+    groups, ragged = len(sizes), sum(sizes) + spare
+    a, b, result, depth = {
+        "ragged_m": ((ragged, k), (groups, k, n), (ragged, n), k),
+        "ragged_k": ((m, ragged), (ragged, n), (groups, m, n), max(sizes, default=1)),
+        "ragged_n": ((groups, m, k), (k, ragged), (m, ragged), k),
+        "batched": ((groups, m, k), (groups, k, n), (groups, m, n), k),
+    }[form]
+    like = {"device": device, "dtype": dtype}
+    arguments = {"mat_a": normal(*a, **like), "mat_b": normal(*b, depth=depth, **like)}
+    if form != "batched":
+        arguments["offs"] = torch.tensor(list(accumulate(sizes)), dtype=torch.int32, device=device)
+    if bias and form != "ragged_n":
+        arguments["bias"] = normal(groups, n, **like)
+    # A product is rounded once, where the layer rounds four or five times.
+    tolerance = TOLERANCE[dtype] / 2 if dtype in HALF_TYPES else TOLERANCE[dtype]
+    return Case(moefuse.grouped_mm, reference.grouped_mm, arguments, normal(*result, **like), tolerance)
+
+
+def reordered(tensor, first=-2, second=-1):
+    """The same values, stored with two axes swapped."""
+    return tensor.transpose(first, second).contiguous().transpose(first, second) if tensor.dim() > 1 else tensor
+
+
+def embedded(tensor, *, offset=0, padding=0, step=1):
+    """The same values as a view into a larger buffer, whose other elements spoil any result that reads them."""
+    *outer, width = tensor.shape
+    shape = torch.Size([*outer, width * step + padding])
+    buffer = tensor.new_full((offset + shape.numel() + 64,), torch.nan if tensor.is_floating_point() else -1)
+    return buffer[offset:-64].view(shape)[..., : width * step : step].copy_(tensor)
+
+
+LAYOUTS = {
+    "column_major": reordered,
+    "outer_axes_swapped": lambda tensor: reordered(tensor, 0, 1),
+    "first_axis_contiguous": lambda tensor: reordered(tensor, 0, -1),
+    "padded": lambda tensor: embedded(tensor, offset=8, padding=24),
+    "padded_column_major": lambda tensor: embedded(tensor.mT, padding=8).mT if tensor.dim() > 1 else tensor,
+    "odd_stride": lambda tensor: embedded(tensor, padding=3),
+    "odd_offset": lambda tensor: embedded(tensor, offset=1),
+    "every_other": lambda tensor: embedded(tensor, step=2),
+    "first_axis_expanded": lambda tensor: tensor[:1].expand_as(tensor),
+    "last_axis_expanded": lambda tensor: tensor[..., :1].expand_as(tensor),
+}
+
+
+@st.composite
+def random_cases(draw, build, widths, **options):
+    """Cases from `build`, of any type, with random group sizes and `widths`, and with tensors in random layouts."""
+    options |= {
+        "dtype": st.sampled_from(FLOAT_TYPES),
+        "sizes": st.lists(st.integers(0, 3) | st.integers(0, 270), min_size=1, max_size=6),
+        **dict.fromkeys(widths, st.integers(1, 40).map(lambda n: 8 * n) | st.integers(1, 70)),
+    }
+    seed, options = draw(st.integers(0, 2**16)), draw(st.fixed_dictionaries(options))
+    torch.manual_seed(seed)
+    case = build(**options)
+    # Nothing is expanded here: equal values have equal rounding errors, which add up instead of averaging out.
+    names = st.sampled_from([name for name in LAYOUTS if "expanded" not in name])
+    layouts = draw(st.dictionaries(st.sampled_from([*case.tensors, "grad"]), names))
+    for name, layout in layouts.items():
+        case = case.map(LAYOUTS[layout], name)
+    note(f"{seed=}, {options=}, {layouts=}")
+    return case
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the primitive operators that run inside it, and the size of every tensor that any operator makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.primitives, self.sizes = [], set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if operator.namespace == "moefuse":
+            self.primitives.append((operator, args, kwargs))
+        if not operator.is_view:
+            self.sizes |= {leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf)}
+        return result
+
+
+def saved_bytes(case, operator=None):
+    """The memory that the call keeps for backward, beyond the caller's own tensors."""
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        case.training().forward(operator)
+    assert kept, "backward's tensors bypass save_for_backward"
+    own = {case[name].untyped_storage().data_ptr() for name in case.tensors}
+    return sum(size for address, size in kept.items() if address not in own)
