@@ -65,7 +65,7 @@ Layer::Layer(const LayerArguments& arguments) {
   type = casts_ ? *autocast : x.scalar_type();
   MOEFUSE_REQUIRE(!casts_ || (is_float(type) && type != ScalarType::Double), "cannot autocast to ", describe(type));
 
-  const char* gate_up_axes = activation.gated ? "[E, 2I, H]" : "[E, I, H]";
+  const char* gate_up_axes = activation.gated ? "[E, 2I, H], with the H of x," : "[E, I, H], with the H of x,";
   Argument("gate_up", gate_up).has_rank(3, gate_up_axes);
   const int64_t groups = gate_up.size(0), inputs = gate_up.size(1), model = x.size(x.dim() - 1);
   const int64_t units = activation.gated ? inputs / 2 : inputs;
@@ -74,7 +74,7 @@ Layer::Layer(const LayerArguments& arguments) {
   check_operand(Argument("gate_up", gate_up).has_shape({groups, inputs, model}, gate_up_axes).is_with(anchor));
   MOEFUSE_REQUIRE(sizes_of(down) == Sizes({groups, model, units}),
                   "down must have shape [E, H, I] = ", describe({groups, model, units}), " to follow gate_up ",
-                  gate_up_axes, " and activation '", name, "', but has ", describe_shape(down));
+                  describe_shape(gate_up), " and activation '", name, "', but has ", describe_shape(down));
   check_operand(Argument("down", down).is_with(anchor));
   if (gate_up_bias) {
     check_operand(Argument("gate_up_bias", *gate_up_bias)

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from moefuse._library import autocast_type, cast_type, is_transposed, publish, require_tensors
+from moefuse._library import autocast_type, cast_type, is_transposed, publish, require_one_device, require_tensors
 
 #: Each activation's name, and whether it is gated.
 ACTIVATIONS = dict.fromkeys(("swiglu", "geglu", "geglu_tanh", "reglu", "swiglu_oai"), True) | dict.fromkeys(
@@ -73,8 +73,10 @@ publish(
 
 
 @torch.library.register_fake("moefuse::_experts")
-def _fake_experts(x: Tensor, expert_ids: Tensor, _: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *_options, autocast, keep_h = rest
+def _fake_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    down, gate_up_bias, down_bias, shared, *_options, autocast, keep_h = rest
+    require_one_device(x=x, expert_ids=expert_ids, expert_weights=weights, gate_up=gate_up, down=down, shared=shared)
+    require_one_device(x=x, gate_up_bias=gate_up_bias, down_bias=down_bias)
     if gate_up.dim() != 3:
         raise ValueError(f"gate_up must have shape [E, 2I, H] or [E, I, H], but has {list(gate_up.shape)}")
     dtype, slots = cast_type(x, autocast), expert_ids.numel()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._library import autocast_type, cast_type, is_transposed, publish, require_tensors
+from moefuse._library import autocast_type, cast_type, is_transposed, publish, require_one_device, require_tensors
 
 _grouped_mm = torch.ops.moefuse._grouped_mm.default
 _group_sum = torch.ops.moefuse._group_sum.default
@@ -46,8 +46,9 @@ publish(
 
 @torch.library.register_fake("moefuse::_grouped_mm")
 def _fake_grouped_mm(
-    a: Tensor, b: Tensor, offs: Tensor | None, _bias: Tensor | None, out_dtype: torch.dtype | None
+    a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype | None
 ) -> Tensor:
+    require_one_device(mat_a=a, mat_b=b, offs=offs, bias=bias)
     if a.dim() not in (2, 3) or b.dim() not in (2, 3):
         raise ValueError(f"mat_a and mat_b must have two or three axes, but have {a.dim()} and {b.dim()}")
     groups = () if a.dim() != b.dim() else ((a if offs is None else offs).shape[0],)

@@ -41,3 +41,11 @@ def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, but is {type(value).__name__}")
+
+
+def require_one_device(**tensors: torch.Tensor | None) -> None:
+    """For fake kernels, which are also what a real tensor reaches when it is passed beside a meta one."""
+    (first, anchor), *others = ((name, tensor) for name, tensor in tensors.items() if tensor is not None)
+    for name, tensor in others:
+        if tensor.device != anchor.device:
+            raise ValueError(f"{name} must be on the device of {first}, {anchor.device}, but is on {tensor.device}")

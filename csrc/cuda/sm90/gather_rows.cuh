@@ -38,7 +38,8 @@ __device__ __forceinline__ void gather_slab(Slab& slab, const Product& product, 
   const int size = column < width ? product.gather.size : 0;
 #pragma unroll
   for (int i = 0; i < kCopies; ++i) {
-    const char* from = reinterpret_cast<const char*>(source) + uint64_t{uint32_t(rows[i])} * row_bytes;
+    const void* from;  // Left to itself, the compiler keeps every row's offset in two registers, and spills.
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(from) : "r"(rows[i]), "r"(row_bytes), "l"(source));
     copy_chunk(slab.at(lane_index() / kLineChunks, chunk, i * kLinesAtOnce), from, within(rows[i], size));
   }
 }
