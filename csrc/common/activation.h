@@ -54,6 +54,17 @@ struct Unit {
   R value, by_gate, by_up;
 };
 
+// By far the commonest activation, spared the options of the general form below.
+struct PlainSwiglu {
+  static constexpr bool kGated = true;
+
+  template <class R>
+  MOEFUSE_INLINE Unit<R> operator()(R gate, R up) const {
+    const Point<R> point = evaluate<Curve::kSwish>(gate, R(1));
+    return {point.value * up, point.slope * up, point.value};
+  }
+};
+
 // curve(min(gate, limit)) * (clamp(up, -limit, limit) + shift), or curve(gate) alone when ungated.
 template <class R>
 struct Activation {
@@ -61,8 +72,12 @@ struct Activation {
   bool gated;
   R alpha, shift, limit;
 
+  bool is_plain_swiglu() const {
+    return gated && curve == Curve::kSwish && alpha == 1 && shift == 0 && std::isinf(limit);
+  }
+
   template <class Other>
-  MOEFUSE_INLINE Activation<Other> as() const {
+  Activation<Other> as() const {
     return {curve, gated, Other(alpha), Other(shift), Other(limit)};
   }
 
@@ -88,6 +103,7 @@ struct Activation {
  private:
   template <Curve kCurve>
   struct Gated {
+    static constexpr bool kGated = true;
     const Activation& options;
 
     MOEFUSE_INLINE Unit<R> operator()(R gate, R up) const {
@@ -101,6 +117,8 @@ struct Activation {
 
   template <Curve kCurve>
   struct Ungated {
+    static constexpr bool kGated = false;
+
     MOEFUSE_INLINE Unit<R> operator()(R input, R) const {
       const Point<R> point = evaluate<kCurve>(input, R(1));
       return {point.value, point.slope, 0};

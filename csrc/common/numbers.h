@@ -122,4 +122,11 @@ MOEFUSE_INLINE auto with_type(DType dtype, Body&& body) {
   }
 }
 
+// The same, for a type that is known to be no wider than R.
+template <class R, class Body>
+MOEFUSE_INLINE void with_type_within(DType dtype, Body&& body) {
+  if (dtype >= DType::kFloat32) return dtype == DType::kFloat32 ? body(float{}) : body(R{});
+  dtype == DType::kBFloat16 ? body(BFloat16{}) : body(Float16{});
+}
+
 }  // namespace moefuse

@@ -36,6 +36,9 @@ MOEFUSE_INLINE uint32_t narrow_pair(float low, float high) {
 #endif
 }
 
+MOEFUSE_INLINE uint32_t low_halves(uint32_t a, uint32_t b) { return (a & 0xffffu) | b << 16; }
+MOEFUSE_INLINE uint32_t high_halves(uint32_t a, uint32_t b) { return a >> 16 | (b & 0xffff0000u); }
+
 // 16-bit values stay in pairs, as the GPU's registers hold them.
 template <class T, int V>
 struct alignas(2 * V) Pack<T, V, true> {
@@ -55,6 +58,11 @@ struct alignas(2 * V) Pack<T, V, true> {
   }
 };
 
+template <int V, class T>
+MOEFUSE_INLINE const Pack<T, V>* as_pack(const T* first) {
+  return reinterpret_cast<const Pack<T, V>*>(first);
+}
+
 // `index` counts elements and is a multiple of V.
 template <class T, int V>
 MOEFUSE_INLINE Pack<T, V> load(const void* array, int64_t index) {
@@ -64,6 +72,44 @@ MOEFUSE_INLINE Pack<T, V> load(const void* array, int64_t index) {
 template <class T, int V>
 MOEFUSE_INLINE void store(void* array, int64_t index, Pack<T, V> pack) {
   *reinterpret_cast<Pack<T, V>*>(static_cast<T*>(array) + index) = pack;
+}
+
+// A conditional store that is one predicated instruction, where an `if` would become a branch.
+template <class T, int V>
+MOEFUSE_INLINE void store_if(bool condition, T* address, Pack<T, V> pack) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(pack) == 16) {
+    const auto words = bit_cast<uint4>(pack);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{condition}),
+        "l"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+    return;
+  } else if constexpr (sizeof(pack) == 8) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b64 [%1], %2; }" ::"r"(int{condition}),
+                 "l"(address), "l"(bit_cast<uint64_t>(pack)));
+    return;
+  } else if constexpr (sizeof(pack) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{condition}),
+                 "l"(address), "r"(bit_cast<uint32_t>(pack)));
+    return;
+  }
+#endif
+  if (condition) store(address, 0, pack);
+}
+
+// A `To` whose first bytes are those of `from`, and the reverse.
+template <class To, class From>
+MOEFUSE_INLINE To widen_bits(From from) {
+  To to{};
+  memcpy(&to, &from, sizeof(From));
+  return to;
+}
+
+template <class To, class From>
+MOEFUSE_INLINE To first_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
 }
 
 // An array of any float type; null where an optional one is absent.

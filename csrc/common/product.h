@@ -43,6 +43,12 @@ struct Columns {
   }
 };
 
+// Groups that are about to have rows, known before `ends` is.
+struct Forecast {
+  Indices groups;
+  int count = 0;
+};
+
 struct Product {
   DType dtype;  // of a, b and bias
   Split split;
@@ -53,6 +59,10 @@ struct Product {
   Gather gather = {};
   const void* bias = nullptr;  // [groups, columns]
   bool zero_rest = false;      // whether rows past the last group reach the epilogue, as zeros
+
+  // For products so short that the wait for the previous kernel matters. Neither changes the result.
+  Forecast forecast = {};     // like B, older than the previous kernel
+  bool ends_settled = false;  // whether `ends` is older than the previous kernel
 };
 
 }  // namespace moefuse

@@ -82,13 +82,13 @@ void run_group(const Product& product, const Op& op, int group, Range rows, Rang
   in_parallel(rows.size(), columns.count, [&](int64_t line) {
     for (int slice = 0; slice < columns.computed(); slice += Op::kSlabs * kSlab) {
       const auto values = [&](int offset) {
-        const int column = columns.stored(slice + offset);
+        const int column = std::min(columns.stored(slice + offset), columns.count - 1);  // The rest is ignored.
         return Pack<Value, 1>{narrow<Value>(sums[line * columns.count + column] + (bias ? widen(bias[column]) : 0))};
       };
-      Site site = {group, static_cast<int>(rows.begin + line), slice, 0};
+      const Corner corner = {group, static_cast<int>(rows.begin + line), slice};
       [[maybe_unused]] Real<Value> sum = 0;
-      for (; site.offset < kSlab; ++site.offset) sum += apply_directly(op, site, values);
-      if constexpr (Op::kSumsRows) op.put_sum(site, sum);
+      for (int offset = 0; offset < kSlab; ++offset) sum += apply_directly(op, corner, offset, values);
+      if constexpr (Op::kSumsRows) op.put_sum(op.locate(corner), {0, 0, 0, true}, sum);
     }
   });
 }
@@ -116,14 +116,12 @@ template <class Epilogue>
 void run(const Product& product, const Epilogue& epilogue) {
   with_type(product.dtype, [&](auto type) {
     using T = decltype(type);
-    if constexpr (std::is_same_v<Epilogue, Store>) {
-      if (epilogue.out.dtype != product.dtype) return run_groups<T>(product, Store::Op<float>(epilogue));
-    }
     run_groups<T>(product, typename Epilogue::template Op<T>(epilogue));
   });
 }
 
 template void run(const Product&, const Store&);
+template void run(const Product&, const Addmm&);
 template void run(const Product&, const Activate&);
 template void run(const Product&, const ActivateGrad&);
 

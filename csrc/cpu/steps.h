@@ -3,6 +3,7 @@
 
 #include "common/epilogue/activate.h"
 #include "common/epilogue/activate_grad.h"
+#include "common/epilogue/addmm.h"
 #include "common/epilogue/store.h"
 #include "common/routing.h"
 

@@ -8,9 +8,9 @@ namespace moefuse::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kBatch = 4;  // rows in flight for each thread
 
-template <class T, int V>
+// kBatch rows are in flight for each thread.
+template <class T, int V, int kBatch>
 __global__ __launch_bounds__(kThreads) void combine_rows(const Combine combine) {
   await_inputs();
   const Plan& plan = combine.plan;
@@ -26,9 +26,16 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const Combine combine) 
   }
   for (int first = token * plan.top_k, left = plan.top_k; left > 0; first += kBatch, left -= kBatch) {
     int rows[kBatch];
+    float weights[kBatch];
     Pack<T, V> packs[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) rows[i] = i < left ? plan.row_of_slot()[first + i] : -1;
+    with_type(combine.weights.dtype, [&](auto type) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        weights[i] = combine.weights && i < left ? load<decltype(type), 1>(combine.weights.data, first + i)[0] : 1;
+      }
+    });
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (within(rows[i], plan.slots()))
@@ -37,9 +44,8 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const Combine combine) 
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (!within(rows[i], plan.slots())) continue;
-      const float weight = combine.weights ? combine.weights.get<float>(first + i) : 1.f;
 #pragma unroll
-      for (int j = 0; j < V; ++j) sum[j] += weight * packs[i][j];
+      for (int j = 0; j < V; ++j) sum[j] += weights[i] * packs[i][j];
     }
   }
   combine.out.write(token * combine.width + column, sum);
@@ -54,8 +60,10 @@ void run(Context& context, const Combine& combine) {
     // Split a row evenly into CTAs of whole warps, and give a CTA several tokens if their rows are short.
     const int parts = ceil_div(packs, kThreads);
     const int across = packs < kWarp ? packs : round_up(ceil_div(packs, parts), kWarp), down = kThreads / across;
+    using T = decltype(type);
+    constexpr int V = decltype(size)::value;
     launch(context, {dim3(ceil_div(combine.plan.tokens, down), parts), dim3(across, down)},
-           combine_rows<decltype(type), decltype(size)::value>, combine);
+           combine.plan.top_k > 4 ? combine_rows<T, V, 8> : combine_rows<T, V, 4>, combine);
   });
 }
 

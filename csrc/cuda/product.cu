@@ -37,6 +37,7 @@ void run(Context& context, const Product& product, const Epilogue& epilogue) {
 }
 
 template void run(Context&, const Product&, const Store&);
+template void run(Context&, const Product&, const Addmm&);
 template void run(Context&, const Product&, const Activate&);
 template void run(Context&, const Product&, const ActivateGrad&);
 

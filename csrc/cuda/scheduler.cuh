@@ -27,18 +27,25 @@ struct alignas(16) Tile {
 };
 
 struct Tiling {
-  int slabs;  // in a full tile
+  int rows, slabs;  // of a full tile; its rows are a power of two
+  int column_tiles;
   // Whether a group's first tile or block starts at a multiple of 8, as a copy along a contiguous axis must. If not,
   // tiles start with their group, and blocks end with it.
   bool align_start = false;
-};
+  // All groups finish this many column tiles before any starts the next, so that an output which they all add onto
+  // stays in L2. Not for groups that split the depth.
+  int stripe = 1 << 30;
 
-// An upper bound on the number of tiles.
-inline int64_t most_tiles(const Product& product, Tiling tiling) {
-  int64_t row_tiles = int64_t{product.groups} * ceil_div(product.rows, kTileRows);
-  if (product.split == Split::kRows) row_tiles = product.rows / kTileRows + std::min(product.groups + 1, product.rows);
-  return row_tiles * ceil_div(product.columns.computed(), tiling.slabs * kSlab);
-}
+  Tiling() = default;
+  Tiling(const Product& product, int rows, int slabs)
+      : rows(rows), slabs(slabs), column_tiles(ceil_div(product.columns.computed(), slabs * kSlab)) {}
+
+  // An upper bound.
+  int64_t most_tiles(const Product& product) const {
+    if (product.split != Split::kRows) return int64_t{product.groups} * ceil_div(product.rows, rows) * column_tiles;
+    return (int64_t{product.rows / rows} + std::min(product.groups + product.zero_rest, product.rows)) * column_tiles;
+  }
+};
 
 // A whole warp runs this, looking at 32 groups at a time. Tickets must not decrease.
 class Scheduler {
@@ -50,7 +57,7 @@ class Scheduler {
     if (!malformed_ && product.groups > 0) covered_ = product.ends[product.groups - 1];
   }
 
-  // Each lane may ask for either tile of the pair.
+  // Each lane may ask for either tile of the pair; `shares_b` holds if neighbouring lanes ask for one each.
   __device__ Tile find(int ticket, int which) {
     unsigned holders;
     while (!(holders = __ballot_sync(kAllLanes, ticket < tickets_end_))) {
@@ -77,7 +84,8 @@ class Scheduler {
     const bool has_rest = product_.split == Split::kRows && (product_.zero_rest || malformed_);
     first_group_ += kWarp;
     if (first_group_ >= product_.groups + has_rest) {
-      if (!by_depth || ++class_ >= kLengthClasses) return false;
+      ++walk_;
+      if (by_depth ? walk_ >= kLengthClasses : first_column_tile() >= tiling_.column_tiles) return false;
       first_group_ = 0;
     }
     const int group = first_group_ + lane_index();
@@ -89,17 +97,19 @@ class Scheduler {
       begin_ = covered_;
       end_ = product_.rows;
     }
-    const bool due = group < product_.groups + has_rest && (!by_depth || length_class(end_ - begin_) == class_);
+    const bool due = group < product_.groups + has_rest && (!by_depth || length_class(end_ - begin_) == walk_);
     tickets_end_ = __shfl_sync(kAllLanes, tickets_end_, kWarp - 1) + running_sum(due ? pairs(begin_, end_) : 0);
     return true;
   }
 
   __device__ int aligned(int begin) const { return tiling_.align_start ? begin & ~7 : begin; }
-  __device__ int column_tiles() const { return ceil_div(product_.columns.computed(), tiling_.slabs * kSlab); }
+  __device__ int first_column_tile() const { return product_.split == Split::kDepth ? 0 : walk_ * tiling_.stripe; }
+  __device__ int column_tiles() const { return min(tiling_.column_tiles - first_column_tile(), tiling_.stripe); }
+  __device__ int tiles_for(unsigned rows) const { return (rows + tiling_.rows - 1) >> (__ffs(tiling_.rows) - 1); }
 
   __device__ int row_tiles(int begin, int end) const {
-    if (product_.split != Split::kRows) return ceil_div(product_.rows, kTileRows);
-    return begin < end ? ceil_div(end - aligned(begin), kTileRows) : 0;
+    if (product_.split != Split::kRows) return tiles_for(product_.rows);
+    return begin < end ? tiles_for(end - aligned(begin)) : 0;
   }
 
   __device__ int pairs(int begin, int end) const { return ceil_div(row_tiles(begin, end) * column_tiles(), 2); }
@@ -112,12 +122,12 @@ class Scheduler {
 
     Tile tile;
     tile.group = group;
-    tile.row0 = (by_rows ? aligned(begin) : 0) + place.row * kTileRows;
+    tile.row0 = (by_rows ? aligned(begin) : 0) + place.row * tiling_.rows;
     tile.row_begin = by_rows ? max(begin, tile.row0) : tile.row0;
-    tile.row_end = tile.row0 + (exists ? min(kTileRows, (by_rows ? end : product_.rows) - tile.row0) : 0);
-    tile.column0 = place.column * tiling_.slabs * kSlab;
+    tile.row_end = tile.row0 + (exists ? min(tiling_.rows, (by_rows ? end : product_.rows) - tile.row0) : 0);
+    tile.column0 = (first_column_tile() + place.column) * tiling_.slabs * kSlab;
     tile.slabs = exists ? min(tiling_.slabs, ceil_div(product_.columns.computed() - tile.column0, kSlab)) : 0;
-    tile.shares_b = (index | 1) < height * width && place_tile(index ^ 1, height, width).column == place.column;
+    tile.shares_b = (__shfl_xor_sync(kAllLanes, place.column, 1) == place.column) & ((index | 1) < height * width);
 
     tile.depth_begin = by_depth ? begin : 0;
     tile.depth_end = by_depth ? end : group < product_.groups ? product_.depth : 0;
@@ -132,7 +142,7 @@ class Scheduler {
   const Tiling& tiling_;
   bool malformed_ = false;  // Then every group is empty, and every result NaN.
   int covered_ = 0;         // the last group's end
-  int class_ = 0;
+  int walk_ = 0;            // through the groups: a class of length, or a stripe
   int first_group_ = -kWarp;
   int begin_ = 0, end_ = 0, tickets_end_ = 0;  // of this lane's group
 };

@@ -10,6 +10,28 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
 // Returns `value`, which all lanes share, in a form that the compiler knows to be uniform.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Lane `lane`'s value, of any size in whole words.
+template <class T>
+__device__ __forceinline__ T from_lane(T value, int lane) {
+  struct Words {
+    uint32_t word[sizeof(T) / sizeof(uint32_t)];
+  } words = bit_cast<Words>(value);
+#pragma unroll
+  for (uint32_t& word : words.word) word = __shfl_sync(kAllLanes, word, lane);
+  return bit_cast<T>(words);
+}
+
+// Hides where a value came from, so that the compiler computes it once instead of merging it into each of its uses.
+template <class T>
+__device__ __forceinline__ T settled(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 // The sum over each aligned run of kLanes lanes, in all of them.
 template <int kLanes = kWarp, class T>
 __device__ __forceinline__ T sum_lanes(T value) {

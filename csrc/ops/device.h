@@ -28,6 +28,11 @@ class Device {
     cpu::run(step...);
   }
 
+  // A result wider than the operands is not rounded on its way, which is the other epilogue's job.
+  void run(const Product& product, const Store& store) {
+    store.out.data.dtype == product.dtype ? run<Product, Store>(product, store) : run(product, Addmm{store.out});
+  }
+
  private:
   void warn_if_slow() const;
 

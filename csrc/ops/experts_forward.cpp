@@ -9,7 +9,8 @@ namespace moefuse::ops {
 namespace {
 
 // Returns act(h), and writes h if there is a place for it.
-Tensor project_up(Device& device, const Layer& layer, const LayerArguments& arguments, const Plan& plan, void* h) {
+Tensor project_up(Device& device, const Layer& layer, const LayerArguments& arguments, const Plan& plan,
+                  Forecast forecast, void* h) {
   const Tensor x = as_rows(arguments.x, layer.type), weights = as_matrices(arguments.gate_up, layer.type);
   const OptionalTensor bias = as_dense(arguments.gate_up_bias, layer.type);
   const Tensor act = empty(x, {layer.slots(), layer.hidden.units}, layer.type);
@@ -18,19 +19,22 @@ Tensor project_up(Device& device, const Layer& layer, const LayerArguments& argu
   product.columns.halves = layer.hidden.gated() && !layer.hidden.interleaved;
   product.gather = plan.gather();
   product.bias = data_of(bias);
+  product.forecast = forecast;
   product.zero_rest = h != nullptr;  // h leaves the operator, so its skipped rows must not be old memory
   device.run(product, Activate{layer.hidden, h, act.data_ptr()});
   return act;
 }
 
 Tensor project_down(Device& device, const Layer& layer, const LayerArguments& arguments, const Plan& plan,
-                    const Tensor& act) {
+                    Forecast forecast, const Tensor& act) {
   const Tensor weights = as_matrices(arguments.down, layer.type);
   const OptionalTensor bias = as_dense(arguments.down_bias, layer.type);
   const Tensor rows = empty(act, {layer.slots(), layer.width}, layer.type);
 
   Product product = layer.by_rows(plan, act, keeping_rows(weights), layer.width);
   product.bias = data_of(bias);
+  product.forecast = forecast;
+  product.ends_settled = true;
   device.run(product, Store::dense(floats(rows), product));
   return rows;
 }
@@ -59,9 +63,11 @@ std::tuple<Tensor, Tensor, Tensor> experts(Tensor x, Tensor expert_ids, Tensor e
   const Plan plan = layer.plan_in(plan_data);
   device.run(Sort{indices(ids), plan});
 
+  const Forecast forecast = {indices(ids), layer.slots() <= layer.experts ? layer.slots() : 0};
   const Tensor h = empty(x, {keep_h ? layer.slots() : 0, layer.hidden.width()}, layer.type);
-  const Tensor rows = project_down(device, layer, arguments, plan,
-                                   project_up(device, layer, arguments, plan, keep_h ? h.data_ptr() : nullptr));
+  const Tensor rows =
+      project_down(device, layer, arguments, plan, forecast,
+                   project_up(device, layer, arguments, plan, forecast, keep_h ? h.data_ptr() : nullptr));
   const Tensor out = empty(x, sizes_of(x), layer.type);
   device.run(Combine{plan, layer.width, floats(rows), floats(out), floats(weights), floats(shared), shared_weight});
   return {out, h, plan_data};

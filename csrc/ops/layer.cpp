@@ -83,14 +83,14 @@ Layer::Layer(const LayerArguments& arguments) {
   }
   if (down_bias) check_operand(Argument("down_bias", *down_bias).has_shape({groups, model}, "[E, H]").is_with(anchor));
   check_limit("gate_up", "experts", groups, kMaxExperts);
-  check_limit("gate_up", "rows", inputs, kMaxWidth);
-  check_limit("x", "columns", model, kMaxWidth);
+  check_limit("gate_up", "rows", inputs, kShiftableStride - 1);
+  check_limit("x", "columns", model, kShiftableStride - 1);
 
   tokens = count_rows(x);
   top_k = expert_weights.size(expert_weights.dim() - 1);
   experts = groups;
   width = model;
-  hidden = {activation, activation.as<float>(), static_cast<int>(units), interleaved && activation.gated};
+  hidden = Hidden::of(activation, units, interleaved);
 }
 
 void Layer::check_operand(const Argument& argument) const {

@@ -3,7 +3,6 @@
 // The activation sees h as rounded for storage, so backward differentiates at the very point that forward evaluated.
 #pragma once
 
-#include "common/epilogue/epilogue.h"
 #include "common/epilogue/hidden.h"
 
 namespace moefuse {
@@ -13,40 +12,54 @@ struct Activate {
   void* h;    // [rows, hidden.width()], or null
   void* act;  // [rows, hidden.units]
 
-  bool takes_packs_of(int size) const { return hidden.units % size == 0; }
+  bool takes_packs_of(int size) const { return hidden.takes_packs_of(size); }
 
   template <class T>
-  struct Op : EpilogueOp<T> {
-    static constexpr int kSlabs = 2;
-    const Activate& args;
+  struct Op : EpilogueOp<T, Activate> {
+    using EpilogueOp<T, Activate>::EpilogueOp;
+    static constexpr int kSlabs = 2;  // one slab's worth of gated units, or two of ungated ones
 
-    MOEFUSE_INLINE explicit Op(const Activate& activate) : args(activate) {}
+    struct Cursor {
+      T *h, *act;
+      int units_left;
+    };
 
-    template <int V, class Values>
-    MOEFUSE_INLINE void apply(Site site, Values values, const Inputs<T, V>&) const {
-      const Hidden& hidden = args.hidden;
-      // A slice holds one slab's worth of gated units, or two of ungated ones.
-      const int first_unit = hidden.gated() ? site.slice / 2 : site.slice;
-      const int span = hidden.gated() ? kSlab : 2 * kSlab;
-      MOEFUSE_ROLLED
-      for (int at = site.offset; at < span && first_unit + at < hidden.units; at += kSlab) {
-        const int unit = first_unit + at;
-        Pack<T, V> gate = values(hidden.interleaved ? 2 * at : at), up{};
-        if (hidden.gated()) up = values(hidden.interleaved ? 2 * at + V : kSlab + at);
-        if (args.h) {
-          store(args.h, hidden.index<V>(site.row, unit, 0), gate);
-          if (hidden.gated()) store(args.h, hidden.index<V>(site.row, unit, 1), up);
+    MOEFUSE_INLINE Cursor locate(Corner corner) const {
+      const auto& [hidden, h, act] = this->args;
+      const int unit = hidden.gated() ? corner.column / 2 : corner.column;
+      return {advance<T>(h, hidden.index(corner.row, unit)), advance<T>(act, int64_t{corner.row} * hidden.units + unit),
+              hidden.units - unit};
+    }
+
+    template <class Body>
+    MOEFUSE_INLINE void choose(Body&& body) const {
+      this->args.hidden.template choose<T>(body);
+    }
+
+    template <class Function, int V, class Values>
+    MOEFUSE_INLINE void apply(Function activation, Cursor cursor, Visit visit, Values values,
+                              const Inputs<Op, V>&) const {
+      const Hidden& hidden = this->args.hidden;
+      constexpr bool kGated = Function::kGated;
+      const bool alternates = hidden.alternates(activation);
+      MOEFUSE_UNROLL
+      for (int slab = 0; slab < (kGated ? 1 : kSlabs); ++slab) {
+        const int unit = (kGated ? unsigned(visit.columns) / 2 : visit.columns + slab * kSlab) + visit.offset;
+        const bool writes = visit.owned & (unit < cursor.units_left), keeps = writes & (this->args.h != nullptr);
+        const int h_row = visit.rows * hidden.width();
+
+        Pack<T, V> gate = values(alternates ? 2 * visit.offset : visit.offset + slab * kSlab), up{};
+        store_if(keeps, shifted(cursor.h, h_row + hidden.column<V>(unit, 0)), gate);
+        if constexpr (kGated) {
+          up = values(alternates ? 2 * visit.offset + V : visit.offset + kSlab);
+          store_if(keeps, shifted(cursor.h, h_row + hidden.column<V>(unit, 1)), up);
         }
-        hidden.separate(gate, up);
+        separate(alternates, gate, up);
 
-        Pack<T, V> result;
-        hidden.activation<T>().choose([&](auto activation) {
-          Real<T> act[V];
-          MOEFUSE_UNROLL
-          for (int i = 0; i < V; ++i) act[i] = activation(gate[i], up[i]).value;
-          result = Pack<T, V>::round(act);
-        });
-        store(args.act, int64_t{site.row} * hidden.units + unit, result);
+        Real<T> act[V];
+        MOEFUSE_UNROLL
+        for (int i = 0; i < V; ++i) act[i] = activation(gate[i], up[i]).value;
+        store_if(writes, shifted(cursor.act, visit.rows * hidden.units + unit), Pack<T, V>::round(act));
       }
     }
   };

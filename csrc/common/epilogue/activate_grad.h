@@ -5,7 +5,6 @@
 //   <G, act(h)> by slab   whose total is the routing weight's gradient, so the experts' outputs need not be kept
 #pragma once
 
-#include "common/epilogue/epilogue.h"
 #include "common/epilogue/hidden.h"
 
 namespace moefuse {
@@ -20,63 +19,90 @@ struct ActivateGrad {
   void* weighted_act;  // [rows, hidden.units]
   void* slab_sums;     // [ceil(hidden.units / kSlab), rows] Real
 
-  bool takes_packs_of(int size) const { return hidden.units % size == 0; }
+  bool takes_packs_of(int size) const { return hidden.takes_packs_of(size); }
 
   template <class T>
-  struct Op : EpilogueOp<T> {
+  struct Op : EpilogueOp<T, ActivateGrad> {
+    using EpilogueOp<T, ActivateGrad>::EpilogueOp;
     static constexpr int kSources = 2;
     static constexpr bool kSumsRows = true;
-    const ActivateGrad& args;
 
-    MOEFUSE_INLINE explicit Op(const ActivateGrad& grad) : args(grad) {}
+    struct Cursor {
+      const T* h;
+      T *dh, *weighted_act;
+      Real<T>* slab_sums;
+      int units_left;
+    };
+
+    MOEFUSE_INLINE Cursor locate(Corner corner) const {
+      const ActivateGrad& args = this->args;
+      const auto [group, row, unit] = corner;
+      return {advance<const T>(args.h, args.hidden.index(row, unit)), advance<T>(args.dh, args.hidden.index(row, unit)),
+              advance<T>(args.weighted_act, int64_t{row} * args.hidden.units + unit),
+              advance<Real<T>>(args.slab_sums, int64_t{unit / kSlab} * args.rows + row), args.hidden.units - unit};
+    }
+
+    template <class Body>
+    MOEFUSE_INLINE void choose(Body&& body) const {
+      this->args.hidden.template choose<T>(body);
+    }
+
+    struct Row {
+      Real<T> weight;
+    };
+
+    MOEFUSE_INLINE Row describe(int, int row) const { return {load<Real<T>, 1>(this->args.row_weights, row)[0]}; }
+
+    template <int V, class Function, class Copy>
+    MOEFUSE_INLINE void fetch(Function, Cursor cursor, Visit visit, int which, Copy copy) const {
+      if (which == 1 && !Function::kGated) return;
+      copy(visit.owned & (unit_of(visit) < cursor.units_left),
+           as_pack<V>(shifted(cursor.h, input_shift<V>(visit, which))));
+    }
+
+    template <class Function, int V, class Values>
+    MOEFUSE_INLINE Real<T> apply(Function activation, Cursor cursor, Visit visit, Values values,
+                                 const Inputs<Op, V>& inputs) const {
+      const ActivateGrad& args = this->args;
+      const bool alternates = args.hidden.alternates(activation);
+      const Pack<T, V> grad = values(visit.offset);
+      Pack<T, V> gate = inputs.source[0], up = inputs.source[1];
+      separate(alternates, gate, up);
+
+      Real<T> sum = 0, act[V], d_gate[V], d_up[V];
+      MOEFUSE_UNROLL
+      for (int i = 0; i < V; ++i) {
+        const Unit<Real<T>> unit = activation(gate[i], up[i]);
+        const Real<T> weighted_grad = inputs.row.weight * grad[i];
+        sum += grad[i] * unit.value;
+        act[i] = inputs.row.weight * unit.value;
+        d_gate[i] = weighted_grad * unit.by_gate;
+        d_up[i] = weighted_grad * unit.by_up;
+      }
+      gate = Pack<T, V>::round(d_gate);
+      up = Pack<T, V>::round(d_up);
+      mingle(alternates, gate, up);
+
+      const bool exists = visit.owned & (unit_of(visit) < cursor.units_left), writes_dh = exists & (args.dh != nullptr);
+      store_if(exists & (args.weighted_act != nullptr),
+               shifted(cursor.weighted_act, visit.rows * args.hidden.units + unit_of(visit)), Pack<T, V>::round(act));
+      store_if(writes_dh, shifted(cursor.dh, input_shift<V>(visit, 0)), gate);
+      if constexpr (Function::kGated) store_if(writes_dh, shifted(cursor.dh, input_shift<V>(visit, 1)), up);
+      return exists ? sum : 0;
+    }
+
+    MOEFUSE_INLINE void put_sum(Cursor cursor, Visit visit, Real<T> sum) const {
+      Real<T>* address =
+          shifted(advance<Real<T>>(cursor.slab_sums, int64_t{visit.columns / kSlab} * this->args.rows), visit.rows);
+      store_if(visit.owned & (this->args.slab_sums != nullptr), address, Pack<Real<T>, 1>{sum});
+    }
+
+   private:
+    static MOEFUSE_INLINE int unit_of(Visit visit) { return visit.columns + visit.offset; }
 
     template <int V>
-    MOEFUSE_INLINE const T* source(Site site, int which) const {
-      const int unit = site.slice + site.offset;
-      if (unit >= args.hidden.units || (which == 1 && !args.hidden.gated())) return nullptr;
-      return static_cast<const T*>(args.h) + args.hidden.index<V>(site.row, unit, which);
-    }
-
-    MOEFUSE_INLINE Real<T> row_scale(int row) const { return static_cast<const Real<T>*>(args.row_weights)[row]; }
-
-    template <int V, class Values>
-    MOEFUSE_INLINE Real<T> apply(Site site, Values values, const Inputs<T, V>& inputs) const {
-      const Hidden& hidden = args.hidden;
-      const int unit = site.slice + site.offset;
-      if (unit >= hidden.units) return 0;
-      const Pack<T, V> grad = values(site.offset);
-      Pack<T, V> gate = inputs.source[0], up = inputs.source[1], weighted_act;
-      hidden.separate(gate, up);
-
-      Real<T> sum = 0;
-      hidden.activation<T>().choose([&](auto activation) {
-        Real<T> act[V], d_gate[V], d_up[V];
-        MOEFUSE_UNROLL
-        for (int i = 0; i < V; ++i) {
-          const Unit<Real<T>> point = activation(gate[i], up[i]);
-          const Real<T> weighted_grad = inputs.row_scale * grad[i];
-          sum += grad[i] * point.value;
-          act[i] = inputs.row_scale * point.value;
-          d_gate[i] = weighted_grad * point.by_gate;
-          d_up[i] = weighted_grad * point.by_up;
-        }
-        weighted_act = Pack<T, V>::round(act);
-        gate = Pack<T, V>::round(d_gate);
-        up = Pack<T, V>::round(d_up);
-      });
-
-      if (args.weighted_act) store(args.weighted_act, int64_t{site.row} * hidden.units + unit, weighted_act);
-      if (args.dh) {
-        hidden.mingle(gate, up);
-        store(args.dh, hidden.index<V>(site.row, unit, 0), gate);
-        if (hidden.gated()) store(args.dh, hidden.index<V>(site.row, unit, 1), up);
-      }
-      return sum;
-    }
-
-    MOEFUSE_INLINE void put_sum(Site site, Real<T> sum) const {
-      if (args.slab_sums)
-        static_cast<Real<T>*>(args.slab_sums)[int64_t{site.slice / kSlab} * args.rows + site.row] = sum;
+    MOEFUSE_INLINE int input_shift(Visit visit, int which) const {
+      return visit.rows * this->args.hidden.width() + this->args.hidden.template column<V>(unit_of(visit), which);
     }
   };
 };

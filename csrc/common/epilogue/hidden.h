@@ -1,8 +1,8 @@
-// Where a hidden unit's inputs lie in a row of the pre-activation h.
+// The hidden units: their activation, and where their inputs lie in a row of the pre-activation h.
 #pragma once
 
 #include "common/activation.h"
-#include "common/pack.h"
+#include "common/epilogue/epilogue.h"
 
 namespace moefuse {
 
@@ -10,61 +10,80 @@ struct Hidden {
   Activation<double> exact;
   Activation<float> single;  // the same numbers, so that kernels convert nothing
   int units;
+  int columns;       // of h
   bool interleaved;  // gates at even columns and up values at odd ones; otherwise in halves
+  bool plain;        // plain SwiGLU in halves
+
+  static Hidden of(const Activation<double>& activation, int units, bool interleaved) {
+    const bool gated = activation.gated;
+    return {activation,
+            activation.as<float>(),
+            units,
+            gated ? 2 * units : units,
+            gated && interleaved,
+            activation.is_plain_swiglu() && !interleaved};
+  }
 
   MOEFUSE_INLINE bool gated() const { return single.gated; }
-  MOEFUSE_INLINE int width() const { return gated() ? 2 * units : units; }
+  MOEFUSE_INLINE int width() const { return columns; }
+  bool takes_packs_of(int size) const { return units % size == 0; }
 
-  template <class T>
-  MOEFUSE_INLINE const Activation<Real<T>>& activation() const {
-    if constexpr (std::is_same_v<T, double>) {
-      return exact;
+  // Calls `body` with the activation as a function of (gate, up).
+  template <class T, class Body>
+  MOEFUSE_INLINE void choose(Body&& body) const {
+    if (plain) {
+      body(PlainSwiglu{});
+    } else if constexpr (std::is_same_v<T, double>) {
+      exact.choose(body);
     } else {
-      return single;
+      single.choose(body);
     }
   }
 
-  // V units from `unit` on have their inputs in two packs, or one if ungated. This is where each starts in h.
+  // The layout, as a constant where the choice of activation settles it.
+  template <class Function>
+  MOEFUSE_INLINE bool alternates(Function) const {
+    return Function::kGated && !std::is_same_v<Function, PlainSwiglu> && interleaved;
+  }
+
+  // Of the unit's first input in h.
+  MOEFUSE_INLINE int64_t index(int row, int unit) const { return int64_t{row} * columns + column<1>(unit, 0); }
+
+  // V units from `unit` on have their inputs in two packs, or one if ungated. This is where each starts in its row.
   template <int V>
-  MOEFUSE_INLINE int64_t index(int row, int unit, int which) const {
-    return int64_t{row} * width() + (interleaved ? 2 * unit + which * V : unit + which * units);
+  MOEFUSE_INLINE int column(int unit, int which) const {
+    return interleaved ? 2 * unit + which * V : unit + which * units;
   }
-
-  // From the two packs as stored to gates and up values.
-  template <class T, int V>
-  MOEFUSE_INLINE void separate(Pack<T, V>& first, Pack<T, V>& second) const {
-    if constexpr (V > 1) {
-      if (!interleaved) return;
-      const Pack<T, V> stored[2] = {first, second};
-      MOEFUSE_UNROLL
-      for (int i = 0; i < V / 2; ++i) {
-        const uint32_t* pairs = &stored[2 * i / (V / 2)].word[2 * i % (V / 2)];
-        first.word[i] = low_halves(pairs[0], pairs[1]);
-        second.word[i] = high_halves(pairs[0], pairs[1]);
-      }
-    }
-  }
-
-  // The reverse of `separate`.
-  template <class T, int V>
-  MOEFUSE_INLINE void mingle(Pack<T, V>& first, Pack<T, V>& second) const {
-    if constexpr (V > 1) {
-      if (!interleaved) return;
-      Pack<T, V> stored[2];
-      MOEFUSE_UNROLL
-      for (int i = 0; i < V / 2; ++i) {
-        uint32_t* pairs = &stored[2 * i / (V / 2)].word[2 * i % (V / 2)];
-        pairs[0] = low_halves(first.word[i], second.word[i]);
-        pairs[1] = high_halves(first.word[i], second.word[i]);
-      }
-      first = stored[0];
-      second = stored[1];
-    }
-  }
-
- private:
-  static MOEFUSE_INLINE uint32_t low_halves(uint32_t a, uint32_t b) { return (a & 0xffffu) | b << 16; }
-  static MOEFUSE_INLINE uint32_t high_halves(uint32_t a, uint32_t b) { return a >> 16 | (b & 0xffff0000u); }
 };
+
+// From two packs as stored to gates and up values, if they alternate.
+template <class T, int V>
+MOEFUSE_INLINE void separate(bool alternates, Pack<T, V>& first, Pack<T, V>& second) {
+  if constexpr (V > 1) {
+    const Pack<T, V> stored[2] = {first, second};
+    MOEFUSE_UNROLL
+    for (int i = 0; i < V / 2; ++i) {
+      const uint32_t* pairs = &stored[2 * i / (V / 2)].word[2 * i % (V / 2)];
+      first.word[i] = alternates ? low_halves(pairs[0], pairs[1]) : first.word[i];
+      second.word[i] = alternates ? high_halves(pairs[0], pairs[1]) : second.word[i];
+    }
+  }
+}
+
+// The reverse of `separate`.
+template <class T, int V>
+MOEFUSE_INLINE void mingle(bool alternates, Pack<T, V>& first, Pack<T, V>& second) {
+  if constexpr (V > 1) {
+    Pack<T, V> stored[2] = {first, second};
+    MOEFUSE_UNROLL
+    for (int i = 0; i < V / 2; ++i) {
+      uint32_t* pairs = &stored[2 * i / (V / 2)].word[2 * i % (V / 2)];
+      pairs[0] = alternates ? low_halves(first.word[i], second.word[i]) : pairs[0];
+      pairs[1] = alternates ? high_halves(first.word[i], second.word[i]) : pairs[1];
+    }
+    first = stored[0];
+    second = stored[1];
+  }
+}
 
 }  // namespace moefuse

@@ -94,25 +94,23 @@ __device__ void finish_rows(const Shared& shared, const Product& product, const 
         }
         return Pack<Value, 1>{narrow<Value>(value)};
       };
-      Site site = {tile.group, row0 + line, tile.column0 + slice, lane_index()};
+      const Corner corner = {tile.group, row0 + line, tile.column0 + slice};
       [[maybe_unused]] float sum = 0;
 #pragma unroll 1
-      for (; site.offset < kSlab; site.offset += kWarp) sum += apply_directly(op, site, values);
-      if constexpr (Op::kSumsRows) {
-        sum = sum_lanes(sum);
-        if (lane_index() == 0) op.put_sum(site, sum);
-      }
+      for (int offset = lane_index(); offset < kSlab; offset += kWarp)
+        sum += apply_directly(op, corner, offset, values);
+      if constexpr (Op::kSumsRows) op.put_sum(op.locate(corner), {0, 0, 0, lane_index() == 0}, sum_lanes(sum));
     }
   }
 }
 
-template <class T, class Result, class Epilogue>
+template <class T, class Epilogue>
 __global__ __launch_bounds__(kThreads, 1) void grouped_gemm(const __grid_constant__ Product product,
+                                                            const __grid_constant__ Tiling tiling,
                                                             const __grid_constant__ Epilogue epilogue) {
   __shared__ Shared shared;
   await_inputs();
-  const typename Epilogue::template Op<Result> op(epilogue);
-  const Tiling tiling = {kSlabs};
+  const typename Epilogue::template Op<T> op(epilogue);
   Scheduler scheduler(product, tiling);
 
   for (int index = blockIdx.x;; index += gridDim.x) {
@@ -143,19 +141,16 @@ __global__ __launch_bounds__(kThreads, 1) void grouped_gemm(const __grid_constan
 template <class Epilogue>
 void multiply(Context& context, const Product& product, const Epilogue& epilogue) {
   // Plenty of CTAs let the hardware balance the tiles; a limit keeps each one's look at the groups worth its while.
-  const int64_t ctas = std::min<int64_t>(most_tiles(product, {kSlabs}), 16 * context.gpu().multiprocessors);
+  const Tiling tiling(product, kTileRows, kSlabs);
+  const int64_t ctas = std::min<int64_t>(tiling.most_tiles(product), 16 * context.gpu().multiprocessors);
   const Shape shape = {dim3(ctas), kThreads};
   with_cuda_type(product.dtype, [&](auto type) {
-    using T = decltype(type);
-    if constexpr (std::is_same_v<Epilogue, Store>) {
-      if (epilogue.out.dtype != product.dtype)
-        return launch(context, shape, grouped_gemm<T, float, Store>, product, epilogue);
-    }
-    launch(context, shape, grouped_gemm<T, T, Epilogue>, product, epilogue);
+    launch(context, shape, grouped_gemm<decltype(type), Epilogue>, product, tiling, epilogue);
   });
 }
 
 template void multiply(Context&, const Product&, const Store&);
+template void multiply(Context&, const Product&, const Addmm&);
 template void multiply(Context&, const Product&, const Activate&);
 template void multiply(Context&, const Product&, const ActivateGrad&);
 

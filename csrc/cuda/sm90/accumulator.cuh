@@ -21,22 +21,23 @@ using Wgmma = std::tuple_element_t<
 
 // A warp has 16 of the rows. Of each 8 columns, lane l has a pair of values, at column 2 * (l % 4), in rows l / 4 and
 // l / 4 + 8: four registers in that order.
+template <int kWidest>
 struct Accumulator {
   static constexpr int kPerSlab = kSlab / 2;
-  float value[kMaxSlabs * kPerSlab];
+  float value[kWidest * kPerSlab];
 
-  // Starts value (+)= a x b over one block, for the first `slabs` slabs of b.
-  template <class T, Major kA, Major kB>
-  __device__ __forceinline__ void multiply(const Slab& a, const Slab& b, int slabs, bool adds) {
-    if (slabs == 4) {
-      multiply<T, kA, kB, 4>(a, b, adds);
-    } else if (slabs == 2) {
-      multiply<T, kA, kB, 2>(a, b, adds);
-    } else if (slabs == 3) {
-      multiply<T, kA, kB, 3>(a, b, adds);
-    } else {
-      multiply<T, kA, kB, 1>(a, b, adds);
+  // Starts value (+)= a x b over one block, for the first kSlabs slabs of b.
+  template <class T, Major kA, Major kB, int kSlabs>
+  __device__ __forceinline__ void multiply(const Slab& a, const Slab& b, bool adds) {
+    constexpr auto kCuteA = kA == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
+    constexpr auto kCuteB = kB == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kBlockDepth / 16; ++step) {
+      issue<Wgmma<T, kSlabs, kCuteA, kCuteB>>(a.descriptor<kA>(step), b.descriptor<kB>(step), adds || step > 0,
+                                              std::make_index_sequence<kSlabs * kPerSlab>{});
     }
+    cute::warpgroup_commit_batch();
   }
 
   // Waits for all blocks but the newest.
@@ -55,10 +56,10 @@ struct Accumulator {
     const bool has_bias = product.bias && tile.group < product.groups;
     if (tile.blocks > 0 && !has_bias) return take([&](int i) { return float2{value[2 * i], value[2 * i + 1]}; });
 
-    const T* bias[kMaxSlabs];
-    int room[kMaxSlabs];
+    const T* bias[kWidest];
+    int room[kWidest];
 #pragma unroll
-    for (int slab = 0; slab < kMaxSlabs; ++slab) {
+    for (int slab = 0; slab < kWidest; ++slab) {
       const int column = product.columns.stored(tile.column0 + slab * kSlab) + 2 * (lane_index() % 4);
       bias[slab] = static_cast<const T*>(product.bias) + int64_t{tile.group} * product.columns.count + column;
       room[slab] = has_bias ? product.columns.count - column : 0;
@@ -73,19 +74,6 @@ struct Accumulator {
   }
 
  private:
-  template <class T, Major kA, Major kB, int kSlabs>
-  __device__ __forceinline__ void multiply(const Slab& a, const Slab& b, bool adds) {
-    constexpr auto kCuteA = kA == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
-    constexpr auto kCuteB = kB == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kBlockDepth / 16; ++step) {
-      issue<Wgmma<T, kSlabs, kCuteA, kCuteB>>(a.descriptor<kA>(step), b.descriptor<kB>(step), adds || step > 0,
-                                              std::make_index_sequence<kSlabs * kPerSlab>{});
-    }
-    cute::warpgroup_commit_batch();
-  }
-
   template <class Instruction, size_t... kIndex>
   __device__ __forceinline__ void issue(uint64_t a, uint64_t b, bool adds, std::index_sequence<kIndex...>) {
     Instruction::fma(a, b, value[kIndex]..., gmma::ScaleOut{adds});

@@ -19,7 +19,7 @@ void launch_variant(Context& context, const Product& product, const Epilogue& ep
           "reserving shared memory");
     devices_ready |= device;
   }
-  const Launch prepared = prepare(context, product);
+  const Launch prepared = prepare(context, product, V::template DrainFor<Epilogue>::kWidest);
   launch(context, prepared.shape, kernel, prepared.params, epilogue);
 }
 
@@ -45,18 +45,19 @@ void multiply_rows(Context& context, const Product& product, const Epilogue& epi
 }
 
 // Only weight gradients are stored transposed, and both their operands lie across the depth.
-template <class T, class Result>
-void multiply_and_store(Context& context, const Product& product, const Store& epilogue) {
-  if (epilogue.transposed()) {
-    return launch_variant<Variant<T, Major::kOuter, Major::kOuter, Result, true>>(context, product, epilogue);
-  }
-  with_major(product.a, [&](auto a) {
-    with_major(product.b, [&](auto b) {
-      launch_variant<Variant<T, decltype(a)::value, decltype(b)::value, Result>>(context, product, epilogue);
+template <class Epilogue>
+void multiply_any_layout(Context& context, const Product& product, const Epilogue& epilogue) {
+  with_half_type(product.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (epilogue.out.transposed()) {
+      return launch_variant<Variant<T, Major::kOuter, Major::kOuter, true>>(context, product, epilogue);
+    }
+    with_major(product.a, [&](auto a) {
+      with_major(product.b, [&](auto b) {
+        launch_variant<Variant<T, decltype(a)::value, decltype(b)::value>>(context, product, epilogue);
+      });
     });
   });
 }
-
-void multiply_and_store_fp32(Context& context, const Product& product, const Store& epilogue);
 
 }  // namespace moefuse::cuda::sm90

@@ -1,76 +1,142 @@
-// The warps that gather A by cp.async, one slab each. A gathered row is a line of the slab: one of the tile's rows if
-// A's depth is contiguous, one of the block's depths otherwise.
+// The two warps that gather A by cp.async. A gathered row is a line of a slab: one of the tile's rows if A's depth is
+// contiguous, one of the block's depths otherwise.
+//
+// A block leaves them about a thousand cycles, and beside wgmma a 64-bit product or a predicate takes dozens. So rows
+// become 32-bit offsets once, and a line outside the group repeats one inside it: its results are dropped, or it meets
+// the zeros of B's window.
 #pragma once
 
 #include "cuda/sm90/pipeline.cuh"
 
 namespace moefuse::cuda::sm90 {
 
-constexpr int kCopies = kSlab / kLinesAtOnce;  // of each lane, for one slab
+class RowSource {
+ public:
+  __device__ RowSource(const Product& product, int64_t row_stride)
+      : product_(product), row_chunks_(row_stride / kChunk) {}
 
-// The source rows of 64 lines, two in each lane; -1 for a line of zeros.
-struct Lines {
-  int row[2];
+  // The source row at a position in [begin, end), or at the nearest one.
+  __device__ unsigned row(int position, int begin, int end) const {
+    return product_.gather.index[min(max(position, begin), end - 1)];
+  }
 
-  __device__ Lines(const Gather& gather, int first, int begin, int end) {
+  // Of 32 lines, the one whose row this lane looks up: one of those that its 8 neighbours will copy.
+  static __device__ int line() { return lane_index() % kLineChunks * kLinesAtOnce + lane_index() / kLineChunks; }
+
+  // From 32 lanes' rows, gives each lane the offsets in chunks of the 8 that it copies from.
+  __device__ void deal(unsigned row, unsigned* offsets) const {
+    const unsigned offset = min(row, product_.gather.size - 1) * row_chunks_;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int position = first + half * kWarp + lane_index();
-      row[half] = position >= begin && position < end ? gather.index[position] : -1;
+    for (int i = 0; i < kWarp / kLinesAtOnce; ++i) {
+      offsets[i] = __shfl_sync(kAllLanes, offset, i, kLineChunks);
     }
   }
 
-  // Gives each lane the rows that it copies from.
-  __device__ void deal(int (&rows)[kCopies]) const {
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const int line = i * kLinesAtOnce;
-      rows[i] = __shfl_sync(kAllLanes, row[line / kWarp], line % kWarp + lane_index() / kLineChunks);
-    }
+  // This lane's chunk of the first row, in a slab that starts at `column`.
+  __device__ const uint4* chunk(int column) const {
+    return settled(static_cast<const uint4*>(product_.a.data) +
+                   (unsigned(column) / kChunk + lane_index() % kLineChunks));
   }
+
+  static __device__ bool chunk_exists(int column, int width) {
+    return column + lane_index() % kLineChunks * kChunk < width;
+  }
+
+ private:
+  const Product& product_;
+  unsigned row_chunks_;
 };
 
-// Copies the rows' values from column `first` on. The source has `width` columns, a multiple of kChunk.
-__device__ __forceinline__ void gather_slab(Slab& slab, const Product& product, uint32_t row_bytes,
-                                            const int (&rows)[kCopies], int first, int width) {
-  const int chunk = lane_index() % kLineChunks, column = first + chunk * kChunk;
-  const uint16_t* source = static_cast<const uint16_t*>(product.a.data) + column;
-  const int size = column < width ? product.gather.size : 0;
+// Where this lane's copies go. The swizzle repeats after two of them.
+class Destination {
+ public:
+  __device__ Destination(Slab& slab, int first_line) {
 #pragma unroll
-  for (int i = 0; i < kCopies; ++i) {
-    const void* from;  // Left to itself, the compiler keeps every row's offset in two registers, and spills.
-    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(from) : "r"(rows[i]), "r"(row_bytes), "l"(source));
-    copy_chunk(slab.at(lane_index() / kLineChunks, chunk, i * kLinesAtOnce), from, within(rows[i], size));
+    for (int i = 0; i < 2; ++i) {
+      const int line = first_line + i * kLinesAtOnce + lane_index() / kLineChunks;
+      address_[i] = settled(shared_address(&slab.at(line, lane_index() % kLineChunks)));
+    }
+  }
+
+  __device__ uint32_t operator[](int copy) const { return address_[copy % 2] + copy / 2 * 2 * kWarp * sizeof(uint4); }
+
+ private:
+  uint32_t address_[2];
+};
+
+// A warp fills one slab, from the same 64 rows for every block.
+__device__ __forceinline__ void gather_tile_rows(Shared& shared, const Product& product, const Tile& tile,
+                                                 StageRing& ring, int warp) {
+  constexpr int kCopies = kSlab / kLinesAtOnce;
+  const RowSource source(product, product.a.outer_stride);
+  const int first = tile.row0 + warp * kSlab, lines = tile.row_end - first;
+  unsigned offsets[kCopies];
+  if (lines > 0) {
+    const unsigned rows[] = {source.row(first + source.line(), tile.row_begin, tile.row_end),
+                             source.row(first + kWarp + source.line(), tile.row_begin, tile.row_end)};
+    source.deal(rows[0], offsets);
+    source.deal(rows[1], offsets + kCopies / 2);
+  }
+#pragma unroll 1
+  for (int depth = 0; depth < tile.blocks * kBlockDepth; depth += kBlockDepth, ring.advance()) {
+    const uint4* from = source.chunk(depth);
+    const bool exists = source.chunk_exists(depth, product.depth);
+    const Destination to(shared.stage(ring).a(warp), 0);
+    shared.empty[ring.slot()].wait(ring.empty_parity());
+    if (lines >= kSlab) {
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) copy_chunk(to[i], from + offsets[i], exists);
+    } else if (lines > 0) {
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        if (i % 4 == 0 && i * kLinesAtOnce >= lines) break;
+        copy_chunk(to[i], from + offsets[i], exists);
+      }
+    }
+    shared.full[ring.slot()].arrive_after_copies();
+  }
+}
+
+// A warp fills 32 lines of both slabs, from new rows for every block.
+__device__ __forceinline__ void gather_tile_depths(Shared& shared, const Product& product, const Tile& tile,
+                                                   StageRing& ring, int warp) {
+  constexpr int kCopies = kWarp / kLinesAtOnce;
+  if (tile.blocks == 0) return;
+  const RowSource source(product, product.a.depth_stride);
+  const uint4* from = source.chunk(tile.row0);
+  const bool exists[] = {source.chunk_exists(tile.row0, tile.row_end),
+                         source.chunk_exists(tile.row0 + kSlab, tile.row_end)};
+  int position = tile.depth0 + warp * kWarp + source.line();
+  unsigned row = source.row(position, tile.depth_begin, tile.depth_end);
+#pragma unroll 1
+  for (int block = 0; block < tile.blocks; ++block, ring.advance()) {
+    unsigned offsets[kCopies];
+    source.deal(row, offsets);
+    position += kBlockDepth;
+    row = source.row(position, tile.depth_begin, tile.depth_end);  // in flight until the next block
+    const Destination to(shared.stage(ring).a(0), warp * kWarp);
+    shared.empty[ring.slot()].wait(ring.empty_parity());
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const uint4* line = settled(from + offsets[i]);
+#pragma unroll
+      for (int slab = 0; slab < kConsumerGroups; ++slab) {
+        copy_chunk_if(exists[slab], to[i] + slab * offsetof(Stage, second_a), line + slab * kLineChunks);
+      }
+    }
+    shared.full[ring.slot()].arrive_after_copies();
   }
 }
 
 template <Major kA>
-__device__ __forceinline__ void gather_rows(Shared& shared, const Params& params, int slab) {
-  const Product& product = params.product;
-  constexpr bool kByRows = kA == Major::kDepth;
-  const uint32_t row_bytes = (kByRows ? product.a.outer_stride : product.a.depth_stride) * sizeof(uint16_t);
+__device__ __forceinline__ void gather_rows(Shared& shared, const Params& params, int warp) {
   TileQueue::Position position;
-  Ring<kStages> ring;
-
+  StageRing ring(params.tiling);
   for (Tile tile = shared.queue.pop(position); !tile.done(); tile = shared.queue.pop(position)) {
-    const int row0 = tile.row0 + slab * kSlab;
-    const auto lines_at = [&](int depth) { return Lines(product.gather, depth, tile.depth_begin, tile.depth_end); };
-    Lines lines = kByRows ? Lines(product.gather, row0, tile.row_begin, tile.row_end) : lines_at(tile.depth0);
-    int rows[kCopies];
-    if constexpr (kByRows) lines.deal(rows);
-#pragma unroll 1
-    for (int block = 0; block < tile.blocks; ++block, ring.advance()) {
-      const int depth = tile.depth0 + block * kBlockDepth;
-      if constexpr (!kByRows) {
-        lines.deal(rows);
-        lines = lines_at(depth + kBlockDepth);  // in flight until the next block
-      }
-      shared.empty[ring.slot()].wait(ring.empty_parity());
-      if (row0 < tile.row_end) {
-        gather_slab(shared.stages[ring.slot()].a[slab], product, row_bytes, rows, kByRows ? depth : row0,
-                    kByRows ? product.depth : product.rows);
-      }
-      shared.full[ring.slot()].arrive_after_copies();
+    if constexpr (kA == Major::kDepth) {
+      gather_tile_rows(shared, params.product, tile, ring, warp);
+    } else {
+      gather_tile_depths(shared, params.product, tile, ring, warp);
     }
   }
   asm volatile("cp.async.wait_all;" ::: "memory");

@@ -9,6 +9,7 @@ namespace moefuse::cuda::sm90 {
 bool can_load(const Product& product);
 
 void multiply(Context& context, const Product& product, const Store& epilogue);
+void multiply(Context& context, const Product& product, const Addmm& epilogue);
 void multiply(Context& context, const Product& product, const Activate& epilogue);
 void multiply(Context& context, const Product& product, const ActivateGrad& epilogue);
 

@@ -6,7 +6,7 @@
 //   warps 4-11   multiply, and meanwhile finish the previous tile
 #pragma once
 
-#include "cuda/sm90/direct_drain.cuh"
+#include "cuda/sm90/accumulator.cuh"
 #include "cuda/sm90/drain.cuh"
 #include "cuda/sm90/gather_rows.cuh"
 #include "cuda/sm90/load_tiles.cuh"
@@ -14,17 +14,13 @@
 namespace moefuse::cuda::sm90 {
 
 // What changes the inner loop. All else is a uniform branch.
-template <class Element, Major kMajorA, Major kMajorB, class Result = Element, bool kTransposes = false>
+template <class Element, Major kMajorA, Major kMajorB, bool kTransposes = false>
 struct Variant {
   using T = Element;
   static constexpr Major kA = kMajorA, kB = kMajorB;
 
   template <class Epilogue>
-  using Op = typename Epilogue::template Op<Result>;
-
-  template <class Epilogue>
-  using DrainFor =
-      std::conditional_t<sizeof(Result) == 2, Drain<Op<Epilogue>, kTransposes>, DirectDrain<Op<Epilogue>, kTransposes>>;
+  using DrainFor = Drain<typename Epilogue::template Op<T>, kTransposes>;
 };
 
 __device__ __forceinline__ void schedule(Shared& shared, const Params& params) {
@@ -44,41 +40,70 @@ __device__ __forceinline__ void schedule(Shared& shared, const Params& params) {
   }
 }
 
+// While the previous kernel ends and the first tile is found, memory would be idle. Have it bring some of B into L2.
+__device__ __forceinline__ void warm_up(const Params& params) {
+  const Product& product = params.product;
+  const int64_t group = product.forecast.groups[blockIdx.x % product.forecast.count];
+  const int64_t group_bytes = product.b.group_stride * sizeof(uint16_t), piece = params.warm_bytes / kWarp;
+  const int64_t first = (blockIdx.x / product.forecast.count * kWarp + lane_index()) * piece;
+  if (!within(group, int64_t{product.groups}) || first >= group_bytes) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(product.b.data) +
+                                                                  group * group_bytes + first),
+               "r"(int(min(piece, group_bytes - first))));
+}
+
+// Multiplies the tile's blocks from `block` up to `end`. With no slabs, it only keeps pace with the pipeline.
+template <class V, int kSlabs, class Sums>
+__device__ __forceinline__ void multiply_blocks(Shared& shared, Sums& accumulator, StageRing& ring, int group,
+                                                int& block, int end) {
+#pragma unroll 1
+  for (; block < end; ++block, ring.advance()) {
+    shared.full[ring.slot()].wait(ring.full_parity());
+    if constexpr (kSlabs > 0) {
+      Stage& stage = shared.stage(ring);
+      accumulator.template multiply<typename V::T, V::kA, V::kB, kSlabs>(stage.a(group), stage.b[0], block > 0);
+      accumulator.wait_for_earlier();
+    }
+    if (block > 0) shared.release(ring.previous_slot());
+  }
+}
+
 template <class V, class Epilogue>
-__device__ __forceinline__ void consume(Shared& shared, const Product& product, const Epilogue& epilogue, int warp) {
+__device__ __forceinline__ void consume(Shared& shared, const Params& params, const Epilogue& epilogue, int warp) {
   const int group = warp / 4;
-  const typename V::template Op<Epilogue> op(epilogue);
+  const typename Epilogue::template Op<typename V::T> op(epilogue);
   typename V::template DrainFor<Epilogue> drain(op, shared.staging[group], group, warp % 4);
-  Accumulator accumulator;
+  Accumulator<decltype(drain)::kWidest> accumulator;
   TileQueue::Position position;
-  Ring<kStages> ring;
+  StageRing ring(params.tiling);
 
   for (;;) {
     const Tile tile = shared.queue.pop(position);
-    const bool has_rows = tile.has_rows_from(group * kSlab);
-    const int steps = drain.steps();
-
-    // Each turn starts one block of this tile, and does one step of the previous tile's epilogue in its shadow.
-#pragma unroll 1
-    for (int turn = 0; turn < max(tile.blocks, steps + 1); ++turn) {
-      if (turn < tile.blocks) {
-        const Stage& stage = shared.stages[ring.slot()];
-        shared.full[ring.slot()].wait(ring.full_parity());
-        if (has_rows) {
-          accumulator.multiply<typename V::T, V::kA, V::kB>(stage.a[group], stage.b[0], tile.slabs, turn > 0);
-          accumulator.wait_for_earlier();
-        }
-        if (turn > 0) shared.release(ring.previous_slot());
-        ring.advance();
+    const int slabs = tile.has_rows_from(group * kSlab) ? tile.slabs : 0;
+    int block = 0;
+    const auto multiply_until = [&](int end) {
+      if constexpr (decltype(drain)::kWidest > 3) {
+        if (slabs > 3) return multiply_blocks<V, 4>(shared, accumulator, ring, group, block, end);
       }
-      if (turn < steps) drain.step(turn);
-      if (turn == steps) drain.begin(tile);
+      if (slabs > 2) return multiply_blocks<V, 3>(shared, accumulator, ring, group, block, end);
+      if (slabs > 1) return multiply_blocks<V, 2>(shared, accumulator, ring, group, block, end);
+      if (slabs > 0) return multiply_blocks<V, 1>(shared, accumulator, ring, group, block, end);
+      multiply_blocks<V, 0>(shared, accumulator, ring, group, block, end);
+    };
+
+    // The steps of the previous tile's epilogue are spread among this tile's blocks, each in the shadow of one.
+#pragma unroll 1
+    for (int step = 0; step < drain.steps(); ++step) {
+      multiply_until(min(tile.blocks, 1 + int(unsigned(step * tile.blocks) / drain.kMostSteps)));
+      drain.step(step);
     }
+    drain.begin(tile);
+    multiply_until(tile.blocks);
     accumulator.wait();
     if (tile.done()) return;
 
     if (tile.blocks > 0) shared.release(ring.previous_slot());
-    accumulator.hand_over<typename V::T>(product, tile, [&](auto pairs) { drain.take(pairs); });
+    accumulator.template hand_over<typename V::T>(params.product, tile, [&](auto pairs) { drain.take(pairs); });
   }
 }
 
@@ -98,10 +123,11 @@ __global__ __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   sync_cluster();
-  await_inputs();
+  if (warp == 2 && params.warm_bytes) warm_up(params);
+  if (warp > 0 || !params.starts_early) await_inputs();
 
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == 0) {
       if (cluster_rank() == 0) schedule(shared, params);
     } else if (warp == 1) {
@@ -111,8 +137,8 @@ __global__ __launch_bounds__(kThreads, 1)
     }
     sync_cluster();  // A CTA must outlive whatever its peer sends it.
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    consume<V>(shared, params.product, epilogue, warp - 4);
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    consume<V>(shared, params, epilogue, warp - 4);
     sync_cluster();
   }
 }

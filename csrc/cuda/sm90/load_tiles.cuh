@@ -10,21 +10,26 @@ struct BlockPlace {
   int depth, layer;
 };
 
+// What `createpolicy` gives for whole accesses.
+enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
+
 template <Major kMajor>
 __device__ __forceinline__ void load_slab(Slab& slab, const CUtensorMap& map, int outer, BlockPlace block,
-                                          Barrier& barrier, bool to_both) {
+                                          Barrier& barrier, bool to_both = false,
+                                          Eviction eviction = Eviction::kNormal) {
   const int x = kMajor == Major::kDepth ? block.depth : outer, y = kMajor == Major::kDepth ? outer : block.depth;
   if (to_both) {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(&slab)),
-        "l"(&map), "r"(barrier.address()), "r"(x), "r"(y), "r"(block.layer), "h"(uint16_t{0b11})
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5}], [%2], %6, %7;" ::"r"(shared_address(&slab)),
+        "l"(&map), "r"(barrier.address()), "r"(x), "r"(y), "r"(block.layer), "h"(uint16_t{0b11}),
+        "l"(uint64_t(eviction))
         : "memory");
   } else {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
-        :
-        : "r"(shared_address(&slab)), "l"(&map), "r"(barrier.address()), "r"(x), "r"(y), "r"(block.layer)
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(&slab)),
+        "l"(&map), "r"(barrier.address()), "r"(x), "r"(y), "r"(block.layer), "l"(uint64_t(eviction))
         : "memory");
   }
 }
@@ -49,8 +54,9 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
   // Windows cut a group's first block for free, but only across lines. Otherwise its end blocks are trimmed by hand.
   constexpr bool kHasWindows = kA == Major::kOuter && kB == Major::kOuter;
   const int rank = cluster_rank();
+  const Eviction b_eviction = params.streams_b ? Eviction::kFirst : Eviction::kNormal;
   TileQueue::Position position;
-  Ring<kStages> ring;
+  StageRing ring(params.tiling);
   Ring<1> edges;
 
   for (Tile tile = shared.queue.pop(position); !tile.done(); tile = shared.queue.pop(position)) {
@@ -68,7 +74,7 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
       const bool trims = !kHasWindows && by_depth && (begin > 0 || end < kBlockDepth);
       const bool shares = tile.shares_b && !trims;
 
-      Stage& stage = shared.stages[ring.slot()];
+      Stage& stage = shared.stage(ring);
       Barrier& landed = trims ? shared.edge : shared.full[ring.slot()];
       shared.empty[ring.slot()].wait(ring.empty_parity());
       if (elect_one()) {
@@ -76,11 +82,11 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
 #pragma unroll
         for (int slab = 0; slab < kMaxSlabs; ++slab) {
           if (slab >= tile.slabs || (shares && slab % kClusterSize != rank)) continue;
-          load_slab<kB>(stage.b[slab], params.b, columns[slab], b_block, landed, shares);
+          load_slab<kB>(stage.b[slab], params.b, columns[slab], b_block, landed, shares, b_eviction);
         }
 #pragma unroll
         for (int slab = 0; slab < kConsumerGroups; ++slab) {
-          if (slab < a_slabs) load_slab<kA>(stage.a[slab], params.a, tile.row0 + slab * kSlab, a_block, landed, false);
+          if (slab < a_slabs) load_slab<kA>(stage.a(slab), params.a, tile.row0 + slab * kSlab, a_block, landed);
         }
       }
       __syncwarp();
@@ -88,7 +94,7 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
       if (trims) {
         landed.wait(edges.full_parity());
         edges.advance();
-        for (int slab = 0; slab < a_slabs; ++slab) trim_slab<kA>(stage.a[slab], begin, end);
+        for (int slab = 0; slab < a_slabs; ++slab) trim_slab<kA>(stage.a(slab), begin, end);
         for (int slab = 0; slab < tile.slabs; ++slab) trim_slab<kB>(stage.b[slab], begin, end);
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncwarp();

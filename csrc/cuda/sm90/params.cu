@@ -9,6 +9,7 @@ namespace moefuse::cuda::sm90 {
 namespace {
 
 constexpr int64_t kElementBytes = 2;
+constexpr int kWarmBytes = 64 * 1024;  // about what memory delivers to one multiprocessor in the time to be bridged
 
 int64_t line_stride(const Operand& operand) {
   return major_of(operand) == Major::kDepth ? operand.outer_stride : operand.depth_stride;
@@ -42,8 +43,8 @@ CUtensorMap make_map(const Operand& operand, int outer, int depth, int groups, b
   cuuint64_t sizes[] = {cuuint64_t(by_depth ? depth : outer), cuuint64_t(by_depth ? outer : depth), cuuint64_t(groups)};
   cuuint64_t strides[] = {stride, groups > 1 ? operand.group_stride * kElementBytes : stride};
   if (windows) {
-    sizes[1] = kBlockDepth;
-    sizes[2] = depth;
+    sizes[2] = sizes[1];
+    sizes[1] = kSlab;
   }
   const cuuint32_t box[] = {kSlab, kSlab, 1}, steps[] = {1, 1, 1};
 
@@ -51,25 +52,31 @@ CUtensorMap make_map(const Operand& operand, int outer, int depth, int groups, b
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(operand.data), sizes,
                                  strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("moefuse: the driver refused a tensor map, with error " + std::to_string(status));
   }
   return map;
 }
 
-// The widest tile moves the least data for its arithmetic. Half of it is better only where there are too few tiles to
-// keep every multiprocessor busy to the end.
-int choose_slabs(const Product& product, int multiprocessors) {
-  if (const int forced = overrides().slabs) return forced;
-  return most_tiles(product, {kMaxSlabs}) < 2 * multiprocessors ? kMaxSlabs / 2 : kMaxSlabs;
+// So few that the time goes to reading B.
+bool has_few_rows(const Product& product) {
+  return product.split == Split::kRows && product.rows <= int64_t{product.groups} * 16;
+}
+
+// The large tile moves the least data for its arithmetic. The small one is better where there would be too few large
+// ones to occupy the multiprocessors or, when B is all that matters, to keep memory busy to the end.
+Tiling choose_tiling(const Product& product, int widest, int multiprocessors) {
+  const Tiling large(product, kTileRows, widest), small(product, kTileRows / 2, kMaxSlabs / 2);
+  if (const int forced = overrides().slabs) return forced == small.slabs ? small : large;
+  const int enough = has_few_rows(product) ? 4 * multiprocessors : multiprocessors / 2;
+  return large.most_tiles(product) < enough ? small : large;
 }
 
 // Tickets even out unequal tiles and multiprocessors that other kernels hold, for the price of clearing a counter.
 bool choose_tickets(const Product& product, int64_t pairs, int clusters) {
   if (const int forced = overrides().tickets; forced >= 0) return forced;
-  const bool few_rows = product.split == Split::kRows && product.rows <= int64_t{product.groups} * 8;
-  return pairs > 2 * clusters && !few_rows;
+  return pairs > 2 * clusters && !has_few_rows(product);
 }
 
 }  // namespace
@@ -78,18 +85,20 @@ bool can_load(const Product& product) {
   if (product.depth == 0) return true;
   if (!can_load(product.a) || !can_load(product.b)) return false;
   if (!product.gather.index) return true;
+  if (product.gather.size * line_stride(product.a) / kChunk >> 32) return false;  // The gather's offsets have 32 bits.
   if (product.split == Split::kRows) return major_of(product.a) == Major::kDepth && product.depth % kChunk == 0;
   return major_of(product.a) == Major::kOuter && major_of(product.b) == Major::kOuter && product.rows % kChunk == 0;
 }
 
-Launch prepare(Context& context, const Product& product) {
+Launch prepare(Context& context, const Product& product, int widest) {
   const bool by_depth = product.split == Split::kDepth;
   const bool a_outer = major_of(product.a) == Major::kOuter, b_outer = major_of(product.b) == Major::kOuter;
   const bool windows = by_depth && a_outer && b_outer;
 
   Params params{};
   params.product = product;
-  params.tiling = {choose_slabs(product, context.gpu().multiprocessors), by_depth ? !windows : a_outer};
+  params.tiling = choose_tiling(product, widest, context.gpu().multiprocessors);
+  params.tiling.align_start = by_depth ? !windows : a_outer;
   params.loads = product.depth > 0 && product.groups > 0;
   if (params.loads) {
     if (!product.gather.index) {
@@ -99,10 +108,16 @@ Launch prepare(Context& context, const Product& product) {
     params.b = make_map(product.b, product.columns.count, product.depth, by_depth ? 1 : product.groups, windows);
   }
 
-  const int64_t pairs = most_tiles(product, params.tiling) / 2 +
-                        std::min(product.groups + 1, product.split == Split::kRows ? product.rows : product.groups);
+  // Each group may leave one tile without a partner.
+  const int64_t tiles = params.tiling.most_tiles(product), pairs = std::min(tiles, tiles / 2 + product.groups + 1);
   const int clusters = std::min<int64_t>(pairs, context.gpu().multiprocessors / kClusterSize);
   if (choose_tickets(product, pairs, clusters)) params.tickets = context.counter();
+
+  params.streams_b = has_few_rows(product);
+  params.starts_early = product.ends_settled && params.loads && !params.tickets;
+  if (product.forecast.count > 0 && product.b.group_stride == int64_t{product.depth} * product.columns.count) {
+    params.warm_bytes = kWarmBytes;
+  }
   return {params, {dim3(clusters * kClusterSize), kThreads, sizeof(Shared)}};
 }
 

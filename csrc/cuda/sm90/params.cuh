@@ -12,6 +12,7 @@ struct Launch {
   Shape shape;
 };
 
-Launch prepare(Context& context, const Product& product);
+// Tiles have at most `widest` slabs.
+Launch prepare(Context& context, const Product& product, int widest);
 
 }  // namespace moefuse::cuda::sm90

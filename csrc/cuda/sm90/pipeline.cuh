@@ -9,7 +9,6 @@
 namespace moefuse::cuda::sm90 {
 
 constexpr int kClusterSize = 2;  // One CTA for each tile of a pair.
-constexpr int kStages = 4;
 constexpr int kMaxSlabs = 4;
 
 constexpr int kWarpgroup = 4 * kWarp;
@@ -22,12 +21,39 @@ struct Params {
   CUtensorMap a, b;
   Product product;
   Tiling tiling;
-  bool loads;    // false if the operands are empty, and have no maps
-  int* tickets;  // a counter, if tiles go to whichever cluster is free
+  bool loads;         // false if the operands are empty, and have no maps
+  bool streams_b;     // B is read once, and should not push anything out of L2
+  bool starts_early;  // the first tiles can be found while the previous kernel runs
+  int warm_bytes;     // of B, for each CTA to prefetch on the product's forecast
+  int* tickets;       // a counter, if tiles go to whichever cluster is free
 };
 
+// One block of the operands. A small tile, of 64 rows and two slabs, uses the first half.
 struct Stage {
-  Slab a[kConsumerGroups], b[kMaxSlabs];
+  Slab first_a, b[kMaxSlabs], second_a;
+
+  __device__ Slab& a(int group) { return *(&first_a + group * (1 + kMaxSlabs)); }
+};
+
+constexpr int kStages = 4;
+
+// A position in the ring of stages. Small tiles have twice as many, to keep as many bytes in flight.
+class StageRing {
+ public:
+  __device__ explicit StageRing(const Tiling& tiling) : small_(tiling.rows < kTileRows) {}
+
+  __device__ int slot() const { return count_ & last_slot(); }
+  __device__ int previous_slot() const { return (count_ - 1) & last_slot(); }
+  __device__ int full_parity() const { return count_ / kStages >> small_ & 1; }
+  __device__ int empty_parity() const { return full_parity() ^ 1; }
+  __device__ unsigned offset() const { return slot() * (unsigned{sizeof(Stage)} >> small_); }
+  __device__ void advance() { ++count_; }
+
+ private:
+  __device__ unsigned last_slot() const { return (kStages << small_) - 1; }
+
+  const unsigned small_;
+  unsigned count_ = 0;
 };
 
 // The first CTA's scheduling warp writes both CTAs' queues, and every other working warp reads its own.
@@ -99,12 +125,12 @@ class TileQueue {
 struct Shared {
   Stage stages[kStages];
   Slab staging[kConsumerGroups][2];
-  Barrier full[kStages], empty[kStages];
+  Barrier full[2 * kStages], empty[2 * kStages];
   Barrier edge;
   TileQueue queue;
 
   __device__ void init(bool gathers) {
-    for (int stage = 0; stage < kStages; ++stage) {
+    for (int stage = 0; stage < 2 * kStages; ++stage) {
       full[stage].init(1 + (gathers ? kGatherWarps * kWarp : 0));
       // A CTA's copies of B may land in its peer too, so a stage is free when the consumers of both have left it.
       empty[stage].init(kClusterSize * kConsumerWarps);
@@ -112,6 +138,10 @@ struct Shared {
     edge.init(1);
     queue.init(kConsumerWarps + 1 + (gathers ? kGatherWarps : 0));
     Barrier::publish();
+  }
+
+  __device__ Stage& stage(const StageRing& ring) {
+    return *reinterpret_cast<Stage*>(reinterpret_cast<char*>(stages) + ring.offset());
   }
 
   __device__ void release(int stage) {

@@ -14,18 +14,16 @@ constexpr int kLineChunks = kSlab / kChunk;  // so that 8 lanes cover a line
 constexpr int kLinesAtOnce = kWarp / kLineChunks;
 
 struct alignas(1024) Slab {
-  uint4 chunks[kSlab][kLineChunks];
+  uint4 chunks[kSlab * kLineChunks];
 
-  // The chunk in line `line + down`. Passing constants as `down` lets lines that lie 8 apart share their arithmetic.
-  __device__ uint4& at(int line, int chunk, int down = 0) {
-    const int near = line + down % 8;
-    return (&chunks[near][chunk ^ (near & 7)])[(down - down % 8) * kLineChunks];
-  }
+  static __device__ unsigned index(unsigned line, unsigned chunk) { return line * kLineChunks + (chunk ^ line % 8); }
+
+  __device__ uint4& at(int line, int chunk) { return chunks[index(line, chunk)]; }
 
   // The wgmma descriptor of this slab and any that follow it, at depth 16 * step.
   template <Major kMajor>
   __device__ uint64_t descriptor(int step) const {
-    constexpr uint32_t kEightLines = 8 * sizeof(chunks[0]);
+    constexpr uint32_t kEightLines = 8 * kLineChunks * sizeof(uint4);
     constexpr uint32_t kStep = kMajor == Major::kDepth ? 32 : 2 * kEightLines;
     constexpr uint64_t kLeading = kMajor == Major::kDepth ? 1 : sizeof(Slab) >> 4;
     constexpr uint64_t kSwizzle128 = 1;
@@ -36,12 +34,41 @@ struct alignas(1024) Slab {
   }
 };
 
+// A warp writes four 8 x 8 matrices, each from one register. Lane l names the place of line l % 8 of matrix l / 8.
+template <bool kTransposed>
+__device__ __forceinline__ void store_matrices(uint4& line, const uint32_t* words) {
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(&line)),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(&line)),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  }
+}
+
 // Starts a 16-byte copy to shared memory, of zeros unless `real`.
-__device__ __forceinline__ void copy_chunk(uint4& to, const void* from, bool real) {
-  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }" ::"r"(
-                   shared_address(&to)),
-               "l"(from), "r"(int{real})
-               : "memory");
+__device__ __forceinline__ void copy_chunk(uint32_t to, const void* from, bool real) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }" ::"r"(to),
+      "l"(from), "r"(int{real})
+      : "memory");
+}
+
+// Starts a copy of 16 or 8 bytes to shared memory, or leaves it alone.
+template <class Packed>
+__device__ __forceinline__ void copy_chunk_if(bool condition, uint32_t to, const Packed* from) {
+  if constexpr (sizeof(Packed) == 16) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+                 "l"(from), "r"(int{condition})
+                 : "memory");
+  } else {
+    static_assert(sizeof(Packed) == 8);
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 8; }" ::"r"(to),
+                 "l"(from), "r"(int{condition})
+                 : "memory");
+  }
 }
 
 }  // namespace moefuse::cuda::sm90
