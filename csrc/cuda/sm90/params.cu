@@ -64,13 +64,12 @@ bool has_few_rows(const Product& product) {
   return product.split == Split::kRows && product.rows <= int64_t{product.groups} * 16;
 }
 
-// The large tile moves the least data for its arithmetic. The small one is better where there would be too few large
-// ones to occupy the multiprocessors or, when B is all that matters, to keep memory busy to the end.
+// The large tile moves the least data for its arithmetic. The small one is better only where large ones would leave
+// half of the multiprocessors idle.
 Tiling choose_tiling(const Product& product, int widest, int multiprocessors) {
   const Tiling large(product, kTileRows, widest), small(product, kTileRows / 2, kMaxSlabs / 2);
   if (const int forced = overrides().slabs) return forced == small.slabs ? small : large;
-  const int enough = has_few_rows(product) ? 4 * multiprocessors : multiprocessors / 2;
-  return large.most_tiles(product) < enough ? small : large;
+  return large.most_tiles(product) <= multiprocessors / 2 ? small : large;
 }
 
 // Tickets even out unequal tiles and multiprocessors that other kernels hold, for the price of clearing a counter.
