@@ -70,10 +70,7 @@ class Drain {
 
   __device__ __forceinline__ void step(unsigned step) {
     if (step % kStepsPerSlice == 0) {
-#pragma unroll
-      for (int later = 1; later < kSlices; ++later) {
-        if (step == later * kStepsPerSlice) stage(held_[later - 1]);
-      }
+      stage_held(step / kStepsPerSlice);
       panels_.sync();
     }
     op_.choose([&](auto choice) {
@@ -125,6 +122,12 @@ class Drain {
     panels_.sync();
 #pragma unroll
     for (int panel = 0; panel < Op::kSlabs; ++panel) panels_.write(panel, words + panel * Panels::kWords);
+  }
+
+  // Registers have no run-time index. A loop here would be folded into one, and move them all to local memory.
+  template <int kSlice = 1>
+  __device__ __forceinline__ void stage_held(unsigned slice) {
+    if constexpr (kSlice < kSlices) slice == kSlice ? stage(held_[kSlice - 1]) : stage_held<kSlice + 1>(slice);
   }
 
   static __device__ unsigned pass_of(unsigned step, int i) { return step % kStepsPerSlice * Op::kVisits + i; }

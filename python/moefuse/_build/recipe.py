@@ -73,7 +73,11 @@ class Recipe:
         return Target(name, [SourceGroup(self._find("python/*.cpp"), flags)], [LIBRARY, "-Wl,-rpath,$ORIGIN"])
 
     def _kernel_groups(self, cuda: Cuda) -> list[SourceGroup]:
-        flags = [*self._common_flags(), "--expt-relaxed-constexpr", "-Xptxas=--warn-on-spills"]
+        flags = [
+            *self._common_flags(),
+            "--expt-relaxed-constexpr",
+            "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage",
+        ]
         flags += [f"-Xcompiler={flag}" for flag in _HOST_CODE]
         if self.strict:
             flags += ["-Werror=all-warnings", "-Xcompiler=-Werror"]
