@@ -51,5 +51,4 @@ SUITE = Suite(
     contenders=("bmm", "moefuse", "F.grouped_mm"),
     columns=(TIME, RATE, SHARE_OF_BMM, ERROR),
     measure=measure,
-    window_ms=40,
 )

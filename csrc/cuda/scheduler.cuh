@@ -23,7 +23,7 @@ struct alignas(16) Tile {
   float fill;                  // the result if there are no blocks
 
   __device__ bool done() const { return group < 0; }
-  __device__ bool has_rows_from(int offset) const { return row0 + offset < row_end; }
+  __device__ bool has_rows_from(int offset) const { return offset < row_end - row0; }
 };
 
 struct Tiling {

@@ -44,7 +44,7 @@ class Drain {
     cursor_ = op_.locate({tile.group, row0, tile.column0});
     lead_ = tile.row_begin - row0;
     height_ = tile.row_end - tile.row_begin;
-    steps_ = row0 < tile.row_end ? ceil_div(tile.slabs * kSlab, kSliceColumns) * kStepsPerSlice : 0;
+    steps_ = tile.has_rows_from(group_ * kSlab) ? ceil_div(tile.slabs * kSlab, kSliceColumns) * kStepsPerSlice : 0;
     if (steps_ == 0) return;
     if constexpr (kDescribesRows<Op>) {
       const int row = row0 + warp_ * Panels::kWarpLines + lane_index() % Panels::kWarpLines;
