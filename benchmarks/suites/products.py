@@ -51,4 +51,5 @@ SUITE = Suite(
     contenders=("bmm", "moefuse", "F.grouped_mm"),
     columns=(TIME, RATE, SHARE_OF_BMM, ERROR),
     measure=measure,
+    window_ms=150,
 )
