@@ -104,7 +104,8 @@ def _ranges(flags, most=12):
 class Case:
     """One call of an operator, forward and backward.
 
-    Its outcome is a dictionary: "result", and each float argument's gradient under that argument's name.
+    Its outcome is a dictionary: "result", and each float argument's gradient under that argument's name. As
+    "grad" stands for the incoming gradient, an argument of that name is called "grad_".
     """
 
     operator: Callable
@@ -119,6 +120,10 @@ class Case:
     @property
     def tensors(self):
         return [name for name, value in self.arguments.items() if torch.is_tensor(value)]
+
+    @property
+    def keywords(self):
+        return {name.removesuffix("_"): value for name, value in self.arguments.items()}
 
     @property
     def differentiable(self):
@@ -137,7 +142,7 @@ class Case:
         return self.map(lambda tensor: tensor.detach().requires_grad_(), *names or self.differentiable)
 
     def forward(self, operator=None):
-        return (operator or self.operator)(**self.arguments)
+        return tree_leaves((operator or self.operator)(**self.keywords))[0]
 
     def run(self, operator=None, train=None):
         train = train or self.differentiable
@@ -154,7 +159,7 @@ class Case:
 
         def connected(**arguments):
             # Empty sums give a gradient of zero to the arguments that the reference had no use for.
-            nothing = sum(arguments[name].flatten()[:0].sum() for name in self.differentiable)
+            nothing = sum(arguments[name.removesuffix("_")].flatten()[:0].sum() for name in self.differentiable)
             return self.reference(**arguments | ({"out_dtype": None} if "out_dtype" in arguments else {})) + nothing
 
         return case.run(connected)

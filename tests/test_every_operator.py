@@ -17,13 +17,16 @@ from support import (
     raises_naming,
     reordered,
 )
+from support_router import ROUTER_OPERATORS, router_case
 
 
-@pytest.fixture(params=["moe_experts", *FORMS])
+@pytest.fixture(params=["moe_experts", *FORMS, *ROUTER_OPERATORS])
 def build(request):
     """Makes a call of each operator in turn. Calls with the same `rows` differ in values and groups, not in shapes."""
 
     def build(device, dtype=torch.bfloat16, rows=232, width=72):
+        if request.param in ROUTER_OPERATORS:
+            return router_case(device, request.param, dtype, rows, width)
         if request.param == "moe_experts":
             case = experts_case(device, dtype, tokens=rows, hidden=width, k=3, extras=True).map(reordered, "down")
             case["expert_ids"][: torch.randint(rows // 2, ()), 0] = -1
@@ -39,6 +42,7 @@ def registered(case):
     return getattr(torch.ops.moefuse, case.operator.__name__)
 
 
+@pytest.mark.parametrize("build", ["moe_experts", *FORMS, "softmax_grad", "softmax_grad_front"], indirect=True)
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 def test_error_is_at_most_twice_that_of_eager_pytorch(device, build, dtype):
     case = build(device, dtype, rows=600, width=264)
@@ -90,15 +94,15 @@ def test_backward_ignores_the_autocast_around_it(device, build):
 def test_a_tensor_on_another_device_is_named(device, build):
     case = build(device)
     elsewhere = "cpu" if device == "cuda" else "meta"
-    for name in case.tensors:
-        with raises_naming(name, device, elsewhere):
+    for name in case.tensors if len(case.tensors) > 1 else ():
+        with raises_naming(name.removesuffix("_"), device, elsewhere):
             case.but(**{name: case[name].to(elsewhere)}).forward()
     case.check()
 
 
 def test_fp64_is_for_the_cpu_alone(cuda, build):
     case = build(cuda, torch.float64)
-    with raises_naming(case.tensors[0], "float64"):
+    with raises_naming(next(iter(case.keywords)), "float64"):
         case.forward()
 
 
@@ -118,8 +122,8 @@ def test_opcheck(device, build):
     case = build(device).training()
     operator = registered(case).default
     positional = [argument.name for argument in operator._schema.arguments if not argument.kwarg_only]
-    keywords = {name: value for name, value in case.arguments.items() if name not in positional}
-    torch.library.opcheck(operator, tuple(case[name] for name in positional), keywords)
+    keywords = {name: value for name, value in case.keywords.items() if name not in positional}
+    torch.library.opcheck(operator, tuple(case.keywords[name] for name in positional), keywords)
 
 
 def test_fake_kernels_describe_the_primitives(device, build):

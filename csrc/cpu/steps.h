@@ -5,7 +5,9 @@
 #include "common/epilogue/activate_grad.h"
 #include "common/epilogue/addmm.h"
 #include "common/epilogue/store.h"
+#include "common/router.h"
 #include "common/routing.h"
+#include "common/softmax_grad.h"
 
 namespace moefuse::cpu {
 
@@ -17,5 +19,12 @@ void run(const Combine& combine);
 void run(const SortWeights& sort);
 void run(const WeightGrad& grad);
 void run(const GroupSum& sum);
+
+void run(const Route& route);
+void run(const RouteGrad& grad);
+void run(const CountExperts& count);
+void run(const RouterLoss& loss);
+void run(const RouterLossGrad& grad);
+void run(const SoftmaxGrad& args);
 
 }  // namespace moefuse::cpu

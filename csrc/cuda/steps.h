@@ -5,7 +5,9 @@
 #include "common/epilogue/activate_grad.h"
 #include "common/epilogue/addmm.h"
 #include "common/epilogue/store.h"
+#include "common/router.h"
 #include "common/routing.h"
+#include "common/softmax_grad.h"
 #include "cuda/context.h"
 
 namespace moefuse::cuda {
@@ -18,5 +20,12 @@ void run(Context& context, const Combine& combine);
 void run(Context& context, const SortWeights& sort);
 void run(Context& context, const WeightGrad& grad);
 void run(Context& context, const GroupSum& sum);
+
+void run(Context& context, const Route& route);
+void run(Context& context, const RouteGrad& grad);
+void run(Context& context, const CountExperts& count);
+void run(Context& context, const RouterLoss& loss);
+void run(Context& context, const RouterLossGrad& grad);
+void run(Context& context, const SoftmaxGrad& args);
 
 }  // namespace moefuse::cuda

@@ -3,5 +3,21 @@
 from moefuse import compat, integrations, layouts, nn, reference
 from moefuse._experts import moe_experts
 from moefuse._grouped import grouped_mm
+from moefuse._route import route
+from moefuse._router_losses import balance_loss, z_loss
+from moefuse._softmax_grad import softmax_grad, softmax_grad_front
 
-__all__ = ["compat", "grouped_mm", "integrations", "layouts", "moe_experts", "nn", "reference"]
+__all__ = [
+    "balance_loss",
+    "compat",
+    "grouped_mm",
+    "integrations",
+    "layouts",
+    "moe_experts",
+    "nn",
+    "reference",
+    "route",
+    "softmax_grad",
+    "softmax_grad_front",
+    "z_loss",
+]

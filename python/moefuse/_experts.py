@@ -1,11 +1,19 @@
 """The experts layer: its public function, and the autograd and fake kernels of its primitives."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefuse._library import autocast_type, cast_type, is_transposed, publish, require_one_device, require_tensors
+from moefuse._library import (
+    autocast_type,
+    cast_type,
+    is_transposed,
+    publish,
+    refuse_second_derivative,
+    require_one_device,
+    require_tensors,
+)
 
 #: Each activation's name, and whether it is gated.
 ACTIVATIONS = dict.fromkeys(("swiglu", "geglu", "geglu_tanh", "reglu", "swiglu_oai"), True) | dict.fromkeys(
@@ -130,9 +138,5 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tenso
     return grads[0], None, *grads[1:], d_shared, *[None] * 7
 
 
-def _refuse_second_derivative(*_arguments: Any) -> NoReturn:
-    raise RuntimeError("moe_experts has no second derivative; moefuse.reference.moe_experts has")
-
-
 torch.library.register_autograd("moefuse::_experts", _differentiate, setup_context=_remember)
-torch.library.register_autograd("moefuse::_experts_backward", _refuse_second_derivative)
+refuse_second_derivative("_experts_backward", "moe_experts")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -18,6 +18,15 @@ def publish(function: Callable[..., Any], signature: str) -> None:
     """Makes `function` an operator, `torch.ops.moefuse.<its name>`, that decomposes into the primitives it calls."""
     _library.define(function.__name__ + signature)
     _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+
+
+def refuse_second_derivative(backward: str, name: str) -> None:
+    """Makes it an error to differentiate `backward`, the primitive that differentiates `name`."""
+
+    def refuse(*_arguments: Any) -> NoReturn:
+        raise RuntimeError(f"{name} has no second derivative; its definition in moefuse.reference has")
+
+    torch.library.register_autograd(f"moefuse::{backward}", refuse)
 
 
 def autocast_type(tensor: torch.Tensor) -> torch.dtype | None:

@@ -9,3 +9,8 @@ def product_type(operand: torch.Tensor) -> torch.dtype:
     if torch.is_autocast_enabled(device) and operand.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return operand.dtype
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In the type that sums are taken in."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

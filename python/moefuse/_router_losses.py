@@ -1,0 +1,77 @@
+"""The router's auxiliary losses: the public functions, and the autograd and fake kernels of their primitives."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefuse._library import publish, refuse_second_derivative, require_one_device, require_tensors
+
+count_experts = torch.ops.moefuse._count_experts.default
+_router_loss = torch.ops.moefuse._router_loss.default
+_router_loss_backward = torch.ops.moefuse._router_loss_backward.default
+
+
+def balance_loss(logits: Tensor, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The load-balancing loss E · Σ_e f_e · P_e, which is 1 at perfect balance.
+
+    f_e is the share of all slots of ids [..., k] that chose expert e, and P_e its mean softmax probability under logits
+    [..., E]. Both are taken over the tokens where mask [...] is true. Without any, the loss is 0.
+    """
+    require_tensors(logits=logits, ids=ids)
+    loss: Tensor = _router_loss(logits, ids, as_flags(mask))[0]
+    return loss
+
+
+def z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The mean of logsumexp(logits)² over the tokens where mask [...] is true. Without any, the loss is 0."""
+    require_tensors(logits=logits)
+    loss: Tensor = _router_loss(logits, None, as_flags(mask))[0]
+    return loss
+
+
+publish(balance_loss, "(Tensor logits, Tensor ids, Tensor? mask=None) -> Tensor")
+publish(z_loss, "(Tensor logits, Tensor? mask=None) -> Tensor")
+
+
+def as_flags(mask: Tensor | None) -> Tensor | None:
+    """Tokenizers give masks of integers. One of floats may be additive, where zero means the opposite."""
+    if mask is None:
+        return None
+    require_tensors(mask=mask)
+    if mask.is_floating_point():
+        raise TypeError(f"mask must be bool or of an integer type, but is {mask.dtype}")
+    return mask.bool()
+
+
+@torch.library.register_fake("moefuse::_count_experts")
+def _fake_count_experts(ids: Tensor, experts: int) -> Tensor:
+    return ids.new_empty(experts, dtype=torch.int64)
+
+
+@torch.library.register_fake("moefuse::_router_loss")
+def _fake_router_loss(logits: Tensor, ids: Tensor | None, mask: Tensor | None) -> tuple[Tensor, ...]:
+    require_one_device(logits=logits, ids=ids, mask=mask)
+    loss = logits.new_empty((), dtype=torch.promote_types(logits.dtype, torch.float32))
+    return loss, torch.empty_like(loss), logits.new_empty(0 if ids is None else logits.shape[-1], dtype=torch.int64)
+
+
+@torch.library.register_fake("moefuse::_router_loss_backward")
+def _fake_router_loss_backward(_grad: Tensor, logits: Tensor, *_rest: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    logits, ids, mask = inputs
+    _loss, factor, counts = output
+    ctx.save_for_backward(logits, mask, factor, None if ids is None else counts)
+    ctx.mark_non_differentiable(factor)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tensor | None, ...]:
+    return None if grad is None else _router_loss_backward(grad, *ctx.saved_tensors), None, None
+
+
+torch.library.register_autograd("moefuse::_router_loss", _differentiate, setup_context=_remember)
+refuse_second_derivative("_router_loss_backward", "a router loss")
