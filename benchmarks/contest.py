@@ -82,9 +82,23 @@ def contest(enter: Callable[[str], Entry], options: Options) -> dict[str, Record
 
 def add_rates(records: Mapping[str, Record], flops: int, yardstick: str) -> None:
     """Adds TFLOP/s, and the speed relative to the yardstick if that ran and was right."""
-    base = records.get(yardstick, {})
     for record in records.values():
         if "ms" in record:
             record["tflops"] = flops / record["ms"] / 1e9
-            if "ms" in base and "wrong" not in base:
-                record["speed"] = base["ms"] / record["ms"]
+    add_speed(records, yardstick)
+
+
+def add_speed(records: Mapping[str, Record], yardstick: str) -> None:
+    base = records.get(yardstick, {})
+    for record in records.values():
+        if "ms" in record and "ms" in base and "wrong" not in base:
+            record["speed"] = base["ms"] / record["ms"]
+
+
+def add_bandwidths(records: Mapping[str, Record]) -> None:
+    """Adds GB/s from each record's "bytes", and its share of the contender "copy"'s."""
+    timed = {name: record for name, record in records.items() if "ms" in record}
+    for record in timed.values():
+        record["gb_per_s"] = record["bytes"] / record["ms"] / 1e6
+    for record in timed.values() if "copy" in timed else ():
+        record["speed"] = record["gb_per_s"] / timed["copy"]["gb_per_s"]

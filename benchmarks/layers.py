@@ -33,19 +33,19 @@ def moefuse_layer(layer: Layer, inputs: Inputs) -> Forward:
     return partial(moefuse.moe_experts, **arguments(layer, inputs))
 
 
+def compile_for(device: torch.device, function: Callable, fullgraph: bool = True) -> Callable:
+    torch.compiler.reset()  # Each case is compiled for its own sizes, and they would exceed the recompile limit.
+    backend = "inductor" if device.type == "cuda" else "aot_eager"  # A CPU only tries the suites out, so skip the C++.
+    return torch.compile(function, fullgraph=fullgraph, dynamic=False, backend=backend)
+
+
 def compiled_layer(layer: Layer, inputs: Inputs) -> Forward:
     from torch._functorch import config
 
     # Lets the whole traced graph be found in the cache on disk, and not just its kernels.
     config.autograd_cache_allow_custom_autograd_functions = True
-    torch.compiler.reset()  # Each case is compiled for its own sizes, and they would exceed the recompile limit.
     traceable = layer.dtype == torch.bfloat16  # F.grouped_mm's fake kernel refuses every other type.
-    function = torch.compile(
-        compiled.moe_experts,
-        fullgraph=traceable,
-        dynamic=False,
-        backend="inductor" if inputs.x.is_cuda else "aot_eager",  # A CPU only tries the suites out, so skip the C++.
-    )
+    function = compile_for(inputs.x.device, compiled.moe_experts, fullgraph=traceable)
     grouped_mm = F.grouped_mm if traceable else torch.compiler.disable(F.grouped_mm)
     activation = compiled.gpt_oss_swiglu if layer.gpt_oss else compiled.swiglu
     return partial(function, grouped_mm, activation, **inputs.tensors())

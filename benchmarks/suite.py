@@ -30,6 +30,8 @@ class Column:
 TIME = Column("ms", "ms", ".3f")
 RATE = Column("tflops", "TFLOP/s", ".0f")
 SHARE_OF_BMM = Column("speed", "share of bmm", ".3f")
+BANDWIDTH = Column("gb_per_s", "GB/s", ".0f")
+SHARE_OF_COPY = Column("speed", "share of copy", ".3f")
 ERROR = Column("error", "rel. error", ".1e")
 
 

@@ -29,7 +29,9 @@ def run(module, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("suite", "cases"), [("layer", 1), ("sweep", 4), ("products", 6), ("decode", 3)])
+@pytest.mark.parametrize(
+    ("suite", "cases"), [("layer", 1), ("sweep", 4), ("products", 6), ("decode", 3), ("router", 6), ("softmax", 2)]
+)
 def test_every_contender_is_right_and_timed(run, suite, cases):
     status, results = run(suite)
     assert status == 0

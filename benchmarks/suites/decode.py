@@ -13,9 +13,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..contest import Entry, check, contest
+from ..contest import Entry, add_bandwidths, check, contest
 from ..layers import moefuse_layer
-from ..suite import ERROR, Column, Options, Record, Suite
+from ..suite import BANDWIDTH, ERROR, SHARE_OF_COPY, Column, Options, Record, Suite
 from ..timing import no_collection, synchronize
 from ..workload import SHAPES, TOY, Forward, Inputs, Layer, make_inputs, reference_forward
 
@@ -90,14 +90,10 @@ def enter_moefuse(layer: Layer, device: torch.device) -> Entry:
 def measure(layer: Layer, options: Options) -> dict[str, Record]:
     device = options.device
     records = contest(lambda name: enter_copy(device) if name == "copy" else enter_moefuse(layer, device), options)
-    for record in records.values():
-        if "ms" in record:
-            record["gb_per_s"] = record["bytes"] / record["ms"] / 1e6
-    copy, ours = records.get("copy", {}), records.get("moefuse", {})
+    add_bandwidths(records)
+    ours = records.get("moefuse", {})
     if "ms" in ours:
         ours["us_per_call"] = ours["ms"] * 1e3 / ours["calls"]
-        if "ms" in copy:
-            ours["speed"] = ours["gb_per_s"] / copy["gb_per_s"]
     return records
 
 
@@ -108,8 +104,8 @@ SUITE = Suite(
     contenders=("copy", "moefuse"),
     columns=(
         Column("us_per_call", "µs", ".1f"),
-        Column("gb_per_s", "GB/s", ".0f"),
-        Column("speed", "share of copy", ".3f"),
+        BANDWIDTH,
+        SHARE_OF_COPY,
         Column("host_us", "eager host µs", ".0f"),
         ERROR,
     ),
