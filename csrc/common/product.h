@@ -43,6 +43,12 @@ struct Columns {
   }
 };
 
+// More depth for a product that is split by rows: a x b is added to its sums. This `a` is never gathered.
+struct Extension {
+  int depth = 0;
+  Operand a = {}, b = {};
+};
+
 // Groups that are about to have rows, known before `ends` is.
 struct Forecast {
   Indices groups;
@@ -59,6 +65,7 @@ struct Product {
   Gather gather = {};
   const void* bias = nullptr;  // [groups, columns]
   bool zero_rest = false;      // whether rows past the last group reach the epilogue, as zeros
+  Extension extension = {};
 
   // For products so short that the wait for the previous kernel matters. Neither changes the result.
   Forecast forecast = {};     // like B, older than the previous kernel

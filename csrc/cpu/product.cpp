@@ -1,5 +1,7 @@
 // Grouped products: libtorch's matmul on each group, in fp32 or fp64, and then the epilogue row by row.
+#include <algorithm>
 #include <array>
+#include <functional>
 
 #include "cpu/loops.h"
 #include "cpu/steps.h"
@@ -69,12 +71,24 @@ Tensor sums_of(const Product& product, int group, Range rows, Range depth) {
   return sums;
 }
 
+template <class T>
+void add_extension(const Tensor& sums, const Product& product, int group, Range rows) {
+  Product extension = product;
+  extension.a = product.extension.a;
+  extension.b = product.extension.b;
+  extension.gather = {};
+  const Tensor terms = sums_of<T>(extension, group, rows, {0, product.extension.depth});
+  auto* first = static_cast<Real<T>*>(sums.data_ptr());
+  std::transform(first, first + sums.numel(), static_cast<const Real<T>*>(terms.data_ptr()), first, std::plus());
+}
+
 template <class T, class Op>
 void run_group(const Product& product, const Op& op, int group, Range rows, Range depth) {
   using Value = typename Op::Value;
   if (rows.size() == 0) return;
   const Columns columns = product.columns;
   const Tensor tensor = sums_of<T>(product, group, rows, depth);
+  if (product.extension.depth > 0 && group < product.groups) add_extension<T>(tensor, product, group, rows);
   const auto* sums = static_cast<const Real<T>*>(tensor.data_ptr());
   const bool has_bias = product.bias && group < product.groups;
   const T* bias = has_bias ? static_cast<const T*>(product.bias) + int64_t{group} * columns.count : nullptr;

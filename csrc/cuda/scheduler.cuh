@@ -134,6 +134,7 @@ class Scheduler {
     tile.depth0 = aligned(tile.depth_begin);
     tile.blocks = tile.depth_begin < tile.depth_end ? ceil_div(tile.depth_end - tile.depth0, kBlockDepth) : 0;
     if (by_depth && !tiling_.align_start) tile.depth0 = tile.depth_end - tile.blocks * kBlockDepth;
+    if (group < product_.groups) tile.blocks += ceil_div(product_.extension.depth, kBlockDepth);
     tile.fill = malformed_ ? __int_as_float(0x7fffffff) : 0.f;
     return tile;
   }

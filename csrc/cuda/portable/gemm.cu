@@ -41,23 +41,26 @@ __device__ float read(const Operand& operand, int group, int outer, int depth) {
 
 __device__ int place(int thread, int i) { return i / kRun * kSlab + thread * kRun + i % kRun; }
 
+// Adds to the sums over the product's own depth, or over its extension.
 template <class T>
-__device__ void multiply_tile(Shared& shared, const Product& product, const Tile& tile, Sums& sums) {
-  for (int depth0 = tile.depth_begin; depth0 < tile.depth_end; depth0 += min(kDepth, tile.depth_end - depth0)) {
-    load_panel(shared.operands[0], product.a, [&](int outer, int inner) {
-      if (outer >= tile.row_end - tile.row0 || inner >= tile.depth_end - depth0) return 0.f;
+__device__ void multiply_part(Shared& shared, const Product& product, const Tile& tile, bool extends, Sums& sums) {
+  const Operand &left = extends ? product.extension.a : product.a, &right = extends ? product.extension.b : product.b;
+  const int end = extends ? product.extension.depth : tile.depth_end;
+  for (int depth0 = tile.depth_begin; depth0 < end; depth0 += min(kDepth, end - depth0)) {
+    load_panel(shared.operands[0], left, [&](int outer, int inner) {
+      if (outer >= tile.row_end - tile.row0 || inner >= end - depth0) return 0.f;
       int row = tile.row0 + outer, depth = depth0 + inner;
-      if (product.gather.index) {
+      if (product.gather.index && !extends) {
         const int source = product.gather.index[product.split == Split::kRows ? row : depth];
         if (!within(source, product.gather.size)) return 0.f;
         product.split == Split::kRows ? row = source : depth = source;
       }
-      return read<T>(product.a, tile.group, row, depth);
+      return read<T>(left, tile.group, row, depth);
     });
-    load_panel(shared.operands[1], product.b, [&](int outer, int inner) {
+    load_panel(shared.operands[1], right, [&](int outer, int inner) {
       const int column = product.columns.stored(tile.column0 + outer);
-      if (column >= product.columns.count || inner >= tile.depth_end - depth0) return 0.f;
-      return read<T>(product.b, tile.group, column, depth0 + inner);
+      if (column >= product.columns.count || inner >= end - depth0) return 0.f;
+      return read<T>(right, tile.group, column, depth0 + inner);
     });
     __syncthreads();
 #pragma unroll 4
@@ -76,6 +79,13 @@ __device__ void multiply_tile(Shared& shared, const Product& product, const Tile
     }
     __syncthreads();
   }
+}
+
+template <class T>
+__device__ void multiply_tile(Shared& shared, const Product& product, const Tile& tile, Sums& sums) {
+  const int parts = product.extension.depth > 0 && tile.group < product.groups ? 2 : 1;
+#pragma unroll 1
+  for (int part = 0; part < parts; ++part) multiply_part<T>(shared, product, tile, part == 1, sums);
 }
 
 // Hands the rows in shared memory to the epilogue, one to a warp.

@@ -77,8 +77,9 @@ __device__ __forceinline__ void gather_tile_rows(Shared& shared, const Product& 
     source.deal(rows[0], offsets);
     source.deal(rows[1], offsets + kCopies / 2);
   }
+  int depth = 0;
 #pragma unroll 1
-  for (int depth = 0; depth < tile.blocks * kBlockDepth; depth += kBlockDepth, ring.advance()) {
+  for (; depth < tile.depth_end; depth += kBlockDepth, ring.advance()) {
     const uint4* from = source.chunk(depth);
     const bool exists = source.chunk_exists(depth, product.depth);
     const Destination to(shared.stage(ring).a(warp), 0);
@@ -93,6 +94,12 @@ __device__ __forceinline__ void gather_tile_rows(Shared& shared, const Product& 
         copy_chunk(to[i], from + offsets[i], exists);
       }
     }
+    shared.full[ring.slot()].arrive_after_copies();
+  }
+  // An extension comes by TMA, but its stages count these arrivals too.
+#pragma unroll 1
+  for (; depth < tile.blocks * kBlockDepth; depth += kBlockDepth, ring.advance()) {
+    shared.empty[ring.slot()].wait(ring.empty_parity());
     shared.full[ring.slot()].arrive_after_copies();
   }
 }

@@ -60,7 +60,7 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
   Ring<1> edges;
 
   for (Tile tile = shared.queue.pop(position); !tile.done(); tile = shared.queue.pop(position)) {
-    const int a_slabs = product.gather.index ? 0 : ceil_div(tile.row_end - tile.row0, kSlab);
+    const int row_slabs = ceil_div(tile.row_end - tile.row0, kSlab);
     int columns[kMaxSlabs];
 #pragma unroll
     for (int slab = 0; slab < kMaxSlabs; ++slab) columns[slab] = product.columns.stored(tile.column0 + slab * kSlab);
@@ -68,7 +68,11 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
     for (int block = 0; block < tile.blocks; ++block, ring.advance()) {
       const int depth = tile.depth0 + block * kBlockDepth;
       const int begin = tile.depth_begin - depth, end = tile.depth_end - depth;
-      BlockPlace b_block = {depth, by_depth ? 0 : tile.group};
+      // The extension's blocks follow the product's own.
+      const bool extends = kA == Major::kDepth && depth >= product.depth;
+      const CUtensorMap &a = extends ? params.extension_a : params.a, &b = extends ? params.extension_b : params.b;
+      const int a_slabs = product.gather.index && !extends ? 0 : row_slabs;
+      BlockPlace b_block = {extends ? depth - round_up(product.depth, kBlockDepth) : depth, by_depth ? 0 : tile.group};
       if (kHasWindows && by_depth) b_block = {-max(begin, 0), max(depth, tile.depth_begin)};
       const BlockPlace a_block = {b_block.depth, product.split == Split::kRows ? 0 : b_block.layer};
       const bool trims = !kHasWindows && by_depth && (begin > 0 || end < kBlockDepth);
@@ -82,11 +86,11 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
 #pragma unroll
         for (int slab = 0; slab < kMaxSlabs; ++slab) {
           if (slab >= tile.slabs || (shares && slab % kClusterSize != rank)) continue;
-          load_slab<kB>(stage.b[slab], params.b, columns[slab], b_block, landed, shares, b_eviction);
+          load_slab<kB>(stage.b[slab], b, columns[slab], b_block, landed, shares, b_eviction);
         }
 #pragma unroll
         for (int slab = 0; slab < kConsumerGroups; ++slab) {
-          if (slab < a_slabs) load_slab<kA>(stage.a(slab), params.a, tile.row0 + slab * kSlab, a_block, landed);
+          if (slab < a_slabs) load_slab<kA>(stage.a(slab), a, tile.row0 + slab * kSlab, a_block, landed);
         }
       }
       __syncwarp();

@@ -20,6 +20,13 @@ bool can_load(const Operand& operand) {
          operand.group_stride % kChunk == 0;
 }
 
+// An extension passes through the same stages and instructions as the operands, so it must lie as they do.
+bool can_extend(const Product& product) {
+  const auto& [depth, a, b] = product.extension;
+  return depth == 0 || (can_load(a) && can_load(b) && major_of(a) == Major::kDepth &&
+                        major_of(product.a) == Major::kDepth && major_of(b) == major_of(product.b));
+}
+
 // Through the runtime, so that the library does not link to the driver.
 PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   void* function = nullptr;
@@ -81,6 +88,7 @@ bool choose_tickets(const Product& product, int64_t pairs, int clusters) {
 }  // namespace
 
 bool can_load(const Product& product) {
+  if (!can_extend(product)) return false;
   if (product.depth == 0) return true;
   if (!can_load(product.a) || !can_load(product.b)) return false;
   if (!product.gather.index) return true;
@@ -105,6 +113,10 @@ Launch prepare(Context& context, const Product& product, int widest) {
           make_map(product.a, product.rows, product.depth, product.split == Split::kNone ? product.groups : 1, windows);
     }
     params.b = make_map(product.b, product.columns.count, product.depth, by_depth ? 1 : product.groups, windows);
+  }
+  if (const auto& [depth, a, b] = product.extension; depth > 0 && product.groups > 0) {
+    params.extension_a = make_map(a, product.rows, depth, 1, false);
+    params.extension_b = make_map(b, product.columns.count, depth, product.groups, false);
   }
 
   // Each group may leave one tile without a partner.

@@ -19,6 +19,7 @@ constexpr int kThreads = (1 + kConsumerGroups) * kWarpgroup;
 
 struct Params {
   CUtensorMap a, b;
+  CUtensorMap extension_a, extension_b;
   Product product;
   Tiling tiling;
   bool loads;         // false if the operands are empty, and have no maps
