@@ -198,9 +198,13 @@ def experts_case(
     k=2,
     sizes=None,
     extras=False,
+    ranks=None,
     **options,
 ):
-    """A call of `moe_experts`. `sizes` sets each expert's number of rows; `extras` adds biases and a shared input."""
+    """A call of `moe_experts`. `sizes` sets each expert's number of rows; `extras` adds biases and a shared input.
+
+    `ranks` adds adapters, as in {"gate_up": 8, "down": 16}.
+    """
     if sizes is None:
         ids = torch.randint(max(experts, 1), (tokens, k))
     else:
@@ -225,6 +229,10 @@ def experts_case(
             "shared": normal(tokens, hidden, **like),
             "shared_weight": -0.6,
         }
+    for name, rank in (ranks or {}).items():
+        _, outputs, inputs = arguments[name].shape
+        arguments[f"{name}_lora_a"] = normal(experts, rank, inputs, depth=inputs, **like)
+        arguments[f"{name}_lora_b"] = normal(experts, outputs, rank, depth=2 * rank, **like)
     grad = normal(tokens, hidden, **like)
     return Case(moefuse.moe_experts, reference.moe_experts, arguments | options, grad, TOLERANCE[dtype])
 

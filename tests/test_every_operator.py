@@ -20,15 +20,17 @@ from support import (
 from support_router import ROUTER_OPERATORS, router_case
 
 
-@pytest.fixture(params=["moe_experts", *FORMS, *ROUTER_OPERATORS])
+@pytest.fixture(params=["moe_experts", "lora", *FORMS, *ROUTER_OPERATORS])
 def build(request):
     """Makes a call of each operator in turn. Calls with the same `rows` differ in values and groups, not in shapes."""
 
     def build(device, dtype=torch.bfloat16, rows=232, width=72):
         if request.param in ROUTER_OPERATORS:
             return router_case(device, request.param, dtype, rows, width)
-        if request.param == "moe_experts":
-            case = experts_case(device, dtype, tokens=rows, hidden=width, k=3, extras=True).map(reordered, "down")
+        if request.param in ("moe_experts", "lora"):
+            ranks = {"gate_up": 12, "down": 16} if request.param == "lora" else None
+            case = experts_case(device, dtype, tokens=rows, hidden=width, k=3, extras=True, ranks=ranks)
+            case = case.map(reordered, "down")
             case["expert_ids"][: torch.randint(rows // 2, ()), 0] = -1
             return case
         *sizes, spare = torch.tensor([0, *sorted(torch.randint(rows, (5,)).tolist()), rows]).diff().tolist()

@@ -18,6 +18,7 @@ using Sizes = std::vector<int64_t>;
 
 constexpr int64_t kMaxExperts = 4096;
 constexpr int64_t kMaxTopK = 64;
+constexpr int64_t kMaxRank = 1 << 16;
 constexpr int64_t kMaxRows = (int64_t{1} << 31) - 1;
 constexpr int64_t kMaxWidth = int64_t{1} << 30;  // leaves room to round up to tiles in 32 bits
 

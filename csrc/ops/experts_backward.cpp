@@ -1,6 +1,7 @@
 // The experts layer, backward. One product and its epilogue turn dout and h into everything that the others need.
 #include <tuple>
 
+#include "ops/adapter.h"
 #include "ops/device.h"
 #include "ops/layer.h"
 #include "ops/library.h"
@@ -9,18 +10,20 @@ namespace moefuse::ops {
 namespace {
 
 // The gradients in the order of the results; bit i of `wanted` asks for gradient i.
-enum Gradient { kX, kExpertWeights, kGateUp, kDown, kGateUpBias, kDownBias };
+enum Gradient { kX, kExpertWeights, kGateUp, kDown, kGateUpBias, kDownBias, kGateUpA, kGateUpB, kDownA, kDownB };
 
 class Backward {
  public:
-  Backward(const Layer& layer, const LayerArguments& arguments, const Tensor& grad, const Tensor& plan)
+  Backward(const Layer& layer, const LayerArguments& arguments, const Tensor& grad, const Tensor& plan,
+           const Tensor& thin)
       : layer_(layer),
         arguments_(arguments),
         device_(grad),
         plan_data_(as_dense(plan)),
         plan_(layer.plan_in(plan_data_)),
         dout_(as_rows(grad, layer.type)),
-        row_weights_(empty(grad, {layer.slots()}, real_type(layer.type))) {
+        row_weights_(empty(grad, {layer.slots()}, real_type(layer.type))),
+        thin_(as_dense(thin)) {
     const Tensor weights = as_dense(arguments.expert_weights);
     device_.run(SortWeights{plan_, floats(weights), floats(row_weights_)});
   }
@@ -36,6 +39,8 @@ class Backward {
 
     Product product = layer_.by_rows(plan_, dout_, keeping_columns(weights), hidden.units);
     product.gather = plan_.gather();
+    product.extension =
+        down_term_.emplace(device_, layer_, product, weights, arguments_.down_lora, Pass::kBackward).extension();
     device_.run(product, ActivateGrad{hidden, layer_.slots(), h.data_ptr(), row_weights_.data_ptr(), data_of(dh_),
                                       data_of(weighted_act_), data_of(slab_sums_)});
   }
@@ -48,15 +53,34 @@ class Backward {
     return out;
   }
 
-  Tensor down() { return matrices(arguments_.down, dout_, *std::exchange(weighted_act_, std::nullopt), false); }
+  Tensor down() { return matrices(arguments_.down, dout_, *weighted_act_, false); }
+
+  Tensor down_a() { return matrices(*arguments_.down_lora.a, *weighted_act_, down_term_->thin(), true, false); }
+
+  Tensor down_b() {
+    const Tensor a = as_matrices(*arguments_.down_lora.a, layer_.type);
+    const Product product = layer_.by_rows(plan_, *weighted_act_, keeping_rows(a), a.size(1));
+    const Tensor thin = empty(a, {layer_.slots(), a.size(1)}, layer_.type);
+    device_.run(product, Store::dense(floats(thin), product));
+    return matrices(*arguments_.down_lora.b, dout_, thin, false);
+  }
+
+  void release_weighted_act() { weighted_act_.reset(); }
 
   Tensor gate_up() { return matrices(arguments_.gate_up, as_rows(arguments_.x, layer_.type), *dh_, true); }
+
+  Tensor gate_up_a() {
+    return matrices(*arguments_.gate_up_lora.a, as_rows(arguments_.x, layer_.type), gate_up_term().thin(), true);
+  }
+
+  Tensor gate_up_b() { return matrices(*arguments_.gate_up_lora.b, *dh_, thin_, false, false); }
 
   Tensor x() {
     const Tensor rows = empty(dout_, {layer_.slots(), layer_.width}, layer_.type);
     {
       const Tensor weights = as_matrices(arguments_.gate_up, layer_.type);
-      const Product product = layer_.by_rows(plan_, *dh_, keeping_columns(weights), layer_.width);
+      Product product = layer_.by_rows(plan_, *dh_, keeping_columns(weights), layer_.width);
+      product.extension = gate_up_term().extension();
       device_.run(product, Store::dense(floats(rows), product));
     }
     const Tensor out = empty_like(arguments_.x);
@@ -71,11 +95,21 @@ class Backward {
  private:
   static Tensor empty_like(const Tensor& leaf) { return empty(leaf, sizes_of(leaf), leaf.scalar_type()); }
 
-  // A weight's gradient, in its type and storage order. The product has H as its rows; so has `leaf`, unless `flipped`.
-  Tensor matrices(const Tensor& leaf, const Tensor& token_rows, const Tensor& rows, bool flipped) {
+  // Shared by the gradients of x and of the adapter's A.
+  const LowRankTerm& gate_up_term() {
+    if (gate_up_term_) return *gate_up_term_;
+    const Product product = layer_.by_rows(plan_, *dh_, {}, layer_.width);
+    return gate_up_term_.emplace(device_, layer_, product, arguments_.gate_up, arguments_.gate_up_lora,
+                                 Pass::kBackward);
+  }
+
+  // A weight's gradient, in its type and storage order: each expert's left^T x right, or its transpose if `flipped`.
+  // `left` has a row for each token if it is `gathered`, and otherwise one for each slot, like `right`.
+  Tensor matrices(const Tensor& leaf, const Tensor& left, const Tensor& right, bool flipped, bool gathered = true) {
     const ScalarType type = leaf.scalar_type() == layer_.type ? layer_.type : real_type(layer_.type);
     const Tensor out = empty_matrices(leaf, sizes_of(leaf), type, is_transposed(leaf));
-    const Product product = layer_.by_depth(plan_, token_rows, rows);
+    Product product = layer_.by_depth(plan_, left, right);
+    if (!gathered) product.gather = {};
     device_.run(product, Store::dense(floats(out), product, is_transposed(leaf) != flipped));
     return out;
   }
@@ -99,19 +133,22 @@ class Backward {
   Device device_;
   const Tensor plan_data_;
   const Plan plan_;
-  const Tensor dout_, row_weights_;
+  const Tensor dout_, row_weights_, thin_;
   OptionalTensor dh_, weighted_act_, slab_sums_;
+  std::optional<LowRankTerm> gate_up_term_, down_term_;
 };
 
 // A gradient that is not wanted comes back with no elements.
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> experts_backward(
-    Tensor grad, Tensor h, Tensor plan, Tensor x, Tensor expert_weights, Tensor gate_up, Tensor down,
-    OptionalTensor gate_up_bias, OptionalTensor down_bias, std::string activation, bool interleaved,
-    std::optional<double> limit, double alpha, std::optional<ScalarType> autocast, int64_t wanted) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> experts_backward(
+    Tensor grad, Tensor h, Tensor plan, Tensor thin, Tensor x, Tensor expert_weights, Tensor gate_up, Tensor down,
+    OptionalTensor gate_up_bias, OptionalTensor down_bias, OptionalTensor gate_up_a, OptionalTensor gate_up_b,
+    OptionalTensor down_a, OptionalTensor down_b, std::string activation, bool interleaved, std::optional<double> limit,
+    double alpha, std::optional<ScalarType> autocast, int64_t wanted) {
   const auto wants = [&](Gradient gradient) { return (wanted >> gradient & 1) != 0; };
   check_slots("expert_weights", expert_weights, x);
-  const LayerArguments arguments = {x,          expert_weights, gate_up, down,  gate_up_bias, down_bias,
-                                    activation, interleaved,    limit,   alpha, autocast};
+  const LayerArguments arguments = {
+      x,           expert_weights, gate_up, down,     gate_up_bias,           down_bias,       activation,
+      interleaved, limit,          alpha,   autocast, {gate_up_a, gate_up_b}, {down_a, down_b}};
   const Layer layer(arguments);
   const Argument anchor("x", x);
   Argument("grad", grad).is_float().has_shape(sizes_of(x), "[..., H], like x,").is_with(anchor);
@@ -120,12 +157,19 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> experts_backward(
       .has_shape({layer.slots(), layer.hidden.width()}, "[T k, 2I or I]")
       .is_with(anchor);
   Argument("plan", plan).has_type(ScalarType::Int, "").has_shape({layer.plan_size()}, "[E + 3 T k]").is_with(anchor);
+  Argument("thin", thin)
+      .has_type(layer.type, "")
+      .has_shape({layer.slots(), arguments.gate_up_lora.rank()}, "[T k, r]")
+      .is_with(anchor);
+  const bool adapts_up = wants(kGateUpA) || wants(kGateUpB), adapts_down = wants(kDownA) || wants(kDownB);
+  MOEFUSE_REQUIRE((gate_up_a || !adapts_up) && (down_a || !adapts_down),
+                  "wanted asks for the gradient of an adapter that is None");
   MOEFUSE_REQUIRE((gate_up_bias || !wants(kGateUpBias)) && (down_bias || !wants(kDownBias)),
                   "wanted asks for the gradient of a bias that is None");
 
-  Backward backward(layer, arguments, grad, plan);
-  backward.through_activation(h, wants(kX) || wants(kGateUp) || wants(kGateUpBias), wants(kDown),
-                              wants(kExpertWeights));
+  Backward backward(layer, arguments, grad, plan, thin);
+  backward.through_activation(h, wants(kX) || wants(kGateUp) || wants(kGateUpBias) || adapts_up,
+                              wants(kDown) || adapts_down, wants(kExpertWeights));
   const auto compute = [&](Gradient gradient, Tensor (Backward::*step)()) {
     return wants(gradient) ? (backward.*step)() : empty(x, {0}, layer.type);
   };
@@ -133,19 +177,25 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> experts_backward(
   const Tensor d_weights = compute(kExpertWeights, &Backward::expert_weights);
   const Tensor d_down_bias = compute(kDownBias, &Backward::down_bias);
   const Tensor d_down = compute(kDown, &Backward::down);
+  const Tensor d_down_a = compute(kDownA, &Backward::down_a), d_down_b = compute(kDownB, &Backward::down_b);
+  backward.release_weighted_act();
   const Tensor d_x = compute(kX, &Backward::x);
   const Tensor d_gate_up_bias = compute(kGateUpBias, &Backward::gate_up_bias);
   const Tensor d_gate_up = compute(kGateUp, &Backward::gate_up);
-  return {d_x, d_weights, d_gate_up, d_down, d_gate_up_bias, d_down_bias};
+  const Tensor d_gate_up_a = compute(kGateUpA, &Backward::gate_up_a);
+  const Tensor d_gate_up_b = compute(kGateUpB, &Backward::gate_up_b);
+  return {d_x, d_weights, d_gate_up, d_down, d_gate_up_bias, d_down_bias, d_gate_up_a, d_gate_up_b, d_down_a, d_down_b};
 }
 
 }  // namespace
 
 MOEFUSE_SCHEMAS(library) {
   library.def(
-      "_experts_backward(Tensor grad, Tensor h, Tensor plan, Tensor x, Tensor expert_weights, Tensor gate_up, "
-      "Tensor down, Tensor? gate_up_bias, Tensor? down_bias, str activation, bool interleaved, float? limit, "
-      "float alpha, ScalarType? autocast, int wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+      "_experts_backward(Tensor grad, Tensor h, Tensor plan, Tensor thin, Tensor x, Tensor expert_weights, "
+      "Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, Tensor? gate_up_lora_a, "
+      "Tensor? gate_up_lora_b, Tensor? down_lora_a, Tensor? down_lora_b, str activation, bool interleaved, "
+      "float? limit, float alpha, ScalarType? autocast, int wanted) "
+      "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 }
 
 MOEFUSE_KERNELS(library) { library.impl("_experts_backward", TORCH_BOX(&experts_backward)); }

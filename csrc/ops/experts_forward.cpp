@@ -1,6 +1,7 @@
 // The experts layer, forward: sort, up projection with its activation, down projection, combine.
 #include <tuple>
 
+#include "ops/adapter.h"
 #include "ops/device.h"
 #include "ops/layer.h"
 #include "ops/library.h"
@@ -8,9 +9,9 @@
 namespace moefuse::ops {
 namespace {
 
-// Returns act(h), and writes h if there is a place for it.
+// Returns act(h), and writes h if there is a place for it. `thin` receives the adapter's thin product.
 Tensor project_up(Device& device, const Layer& layer, const LayerArguments& arguments, const Plan& plan,
-                  Forecast forecast, void* h) {
+                  Forecast forecast, void* h, OptionalTensor& thin) {
   const Tensor x = as_rows(arguments.x, layer.type), weights = as_matrices(arguments.gate_up, layer.type);
   const OptionalTensor bias = as_dense(arguments.gate_up_bias, layer.type);
   const Tensor act = empty(x, {layer.slots(), layer.hidden.units}, layer.type);
@@ -21,6 +22,9 @@ Tensor project_up(Device& device, const Layer& layer, const LayerArguments& argu
   product.bias = data_of(bias);
   product.forecast = forecast;
   product.zero_rest = h != nullptr;  // h leaves the operator, so its skipped rows must not be old memory
+  const LowRankTerm low_rank(device, layer, product, weights, arguments.gate_up_lora, Pass::kForward);
+  product.extension = low_rank.extension();
+  thin = low_rank.thin();
   device.run(product, Activate{layer.hidden, h, act.data_ptr()});
   return act;
 }
@@ -35,23 +39,28 @@ Tensor project_down(Device& device, const Layer& layer, const LayerArguments& ar
   product.bias = data_of(bias);
   product.forecast = forecast;
   product.ends_settled = true;
+  const LowRankTerm low_rank(device, layer, product, weights, arguments.down_lora, Pass::kForward);
+  product.extension = low_rank.extension();
   device.run(product, Store::dense(floats(rows), product));
   return rows;
 }
 
-// Returns the output, and for backward h and the plan. h has no rows unless `keep_h`.
-std::tuple<Tensor, Tensor, Tensor> experts(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up,
-                                           Tensor down, OptionalTensor gate_up_bias, OptionalTensor down_bias,
-                                           OptionalTensor shared, std::string activation, bool interleaved,
-                                           std::optional<double> limit, double alpha, double shared_weight,
-                                           std::optional<ScalarType> autocast, bool keep_h) {
+// Returns the output, and for backward h, the plan and x A^T of gate_up's adapter. h has no rows unless `keep_h`.
+std::tuple<Tensor, Tensor, Tensor, Tensor> experts(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up,
+                                                   Tensor down, OptionalTensor gate_up_bias, OptionalTensor down_bias,
+                                                   OptionalTensor gate_up_a, OptionalTensor gate_up_b,
+                                                   OptionalTensor down_a, OptionalTensor down_b, OptionalTensor shared,
+                                                   std::string activation, bool interleaved,
+                                                   std::optional<double> limit, double alpha, double shared_weight,
+                                                   std::optional<ScalarType> autocast, bool keep_h) {
   check_slots("expert_ids", expert_ids, x);
   Argument("expert_ids", expert_ids).is_index();
   Argument("expert_weights", expert_weights)
       .has_shape(sizes_of(expert_ids), "[..., k], like expert_ids,")
       .is_with({"x", x});
-  const LayerArguments arguments = {x,          expert_weights, gate_up, down,  gate_up_bias, down_bias,
-                                    activation, interleaved,    limit,   alpha, autocast};
+  const LayerArguments arguments = {
+      x,           expert_weights, gate_up, down,     gate_up_bias,           down_bias,       activation,
+      interleaved, limit,          alpha,   autocast, {gate_up_a, gate_up_b}, {down_a, down_b}};
   const Layer layer(arguments);
   if (shared)
     layer.check_operand(Argument("shared", *shared).has_shape(sizes_of(x), "[..., H], like x,").is_with({"x", x}));
@@ -65,12 +74,13 @@ std::tuple<Tensor, Tensor, Tensor> experts(Tensor x, Tensor expert_ids, Tensor e
 
   const Forecast forecast = {indices(ids), layer.slots() <= layer.experts ? layer.slots() : 0};
   const Tensor h = empty(x, {keep_h ? layer.slots() : 0, layer.hidden.width()}, layer.type);
+  OptionalTensor thin;
   const Tensor rows =
       project_down(device, layer, arguments, plan, forecast,
-                   project_up(device, layer, arguments, plan, forecast, keep_h ? h.data_ptr() : nullptr));
+                   project_up(device, layer, arguments, plan, forecast, keep_h ? h.data_ptr() : nullptr, thin));
   const Tensor out = empty(x, sizes_of(x), layer.type);
   device.run(Combine{plan, layer.width, floats(rows), floats(out), floats(weights), floats(shared), shared_weight});
-  return {out, h, plan_data};
+  return {out, h, plan_data, *thin};
 }
 
 }  // namespace
@@ -78,8 +88,9 @@ std::tuple<Tensor, Tensor, Tensor> experts(Tensor x, Tensor expert_ids, Tensor e
 MOEFUSE_SCHEMAS(library) {
   library.def(
       "_experts(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
-      "Tensor? down_bias, Tensor? shared, str activation, bool interleaved, float? limit, float alpha, "
-      "float shared_weight, ScalarType? autocast, bool keep_h) -> (Tensor out, Tensor h, Tensor plan)");
+      "Tensor? down_bias, Tensor? gate_up_lora_a, Tensor? gate_up_lora_b, Tensor? down_lora_a, Tensor? down_lora_b, "
+      "Tensor? shared, str activation, bool interleaved, float? limit, float alpha, "
+      "float shared_weight, ScalarType? autocast, bool keep_h) -> (Tensor out, Tensor h, Tensor plan, Tensor thin)");
 }
 
 MOEFUSE_KERNELS(library) { library.impl("_experts", TORCH_BOX(&experts)); }

@@ -54,8 +54,8 @@ void check_slots(const char* name, const Tensor& tensor, const Tensor& x) {
 }
 
 Layer::Layer(const LayerArguments& arguments) {
-  const auto& [x, expert_weights, gate_up, down, gate_up_bias, down_bias, name, interleaved, limit, alpha, autocast] =
-      arguments;
+  const auto& [x, expert_weights, gate_up, down, gate_up_bias, down_bias, name, interleaved, limit, alpha, autocast,
+               gate_up_lora, down_lora] = arguments;
   const Activation<double> activation = parse_activation(arguments);
   const Argument anchor("x", x);
   anchor.is_computable();
@@ -82,6 +82,8 @@ Layer::Layer(const LayerArguments& arguments) {
                       .is_with(anchor));
   }
   if (down_bias) check_operand(Argument("down_bias", *down_bias).has_shape({groups, model}, "[E, H]").is_with(anchor));
+  check_adapter("gate_up", gate_up_lora, gate_up, anchor);
+  check_adapter("down", down_lora, down, anchor);
   check_limit("gate_up", "experts", groups, kMaxExperts);
   check_limit("gate_up", "rows", inputs, kShiftableStride - 1);
   check_limit("x", "columns", model, kShiftableStride - 1);
@@ -97,17 +99,35 @@ void Layer::check_operand(const Argument& argument) const {
   casts_ ? argument.is_castable() : argument.has_type(type, " like x");
 }
 
+void Layer::check_adapter(const std::string& name, const Adapter& adapter, const Tensor& weights,
+                          const Argument& x) const {
+  if (!adapter.a && !adapter.b) return;
+  const std::string a_name = name + "_lora_a", b_name = name + "_lora_b";
+  MOEFUSE_REQUIRE(adapter.a && adapter.b, a_name, " and ", b_name, " must be given together, but ",
+                  adapter.a ? b_name : a_name, " is None");
+  const Argument a(a_name.c_str(), *adapter.a), b(b_name.c_str(), *adapter.b);
+  const int64_t groups = weights.size(0);
+  a.has_rank(3, "[E, r, in]");
+  const int64_t rank = adapter.a->size(1);
+  a.has_shape({groups, rank, weights.size(2)}, "[E, r, in]");
+  b.has_shape({groups, weights.size(1), rank}, "[E, out, r]");
+  check_limit(a_name.c_str(), "rows", rank, kMaxRank);
+  // Adapters are cast even without autocast, since they are usually kept in float32 over narrower weights.
+  a.is_float().is_with(x);
+  b.is_float().is_with(x);
+}
+
 Product Layer::by_rows(const Plan& plan, const Tensor& rows, Operand weights, int columns) const {
   const int depth = rows.size(1);
   return {dtype_of(type), Split::kRows, experts, slots(), depth, {columns}, {plan.ends()}, keeping_rows(rows), weights};
 }
 
 Product Layer::by_depth(const Plan& plan, const Tensor& token_rows, const Tensor& rows) const {
-  const int columns = rows.size(1);
+  const int height = token_rows.size(1), columns = rows.size(1);
   return {dtype_of(type),
           Split::kDepth,
           experts,
-          width,
+          height,
           slots(),
           {columns},
           {plan.ends()},

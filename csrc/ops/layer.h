@@ -7,6 +7,13 @@
 
 namespace moefuse::ops {
 
+// Weights [E, out, in] count as weights + b a, with a [E, rank, in] and b [E, out, rank]. Both or neither are given.
+struct Adapter {
+  OptionalTensor a, b;
+
+  int rank() const { return a ? a->size(1) : 0; }
+};
+
 struct LayerArguments {
   Tensor x, expert_weights, gate_up, down;
   OptionalTensor gate_up_bias, down_bias;
@@ -15,6 +22,7 @@ struct LayerArguments {
   std::optional<double> limit;
   double alpha;
   std::optional<ScalarType> autocast;  // the type that matrix operands are cast to
+  Adapter gate_up_lora = {}, down_lora = {};
 };
 
 class Layer {
@@ -39,10 +47,12 @@ class Layer {
   // rows [slots, depth] x weights -> [slots, columns], each row with its expert's weights.
   Product by_rows(const Plan& plan, const Tensor& rows, Operand weights, int columns) const;
 
-  // For each expert, tokens' rows [slots, H] transposed x rows [slots, columns] -> [experts, H, columns].
+  // For each expert, tokens' rows [slots, height] transposed x rows [slots, columns] -> [experts, height, columns].
   Product by_depth(const Plan& plan, const Tensor& token_rows, const Tensor& rows) const;
 
  private:
+  void check_adapter(const std::string& name, const Adapter& adapter, const Tensor& weights, const Argument& x) const;
+
   bool casts_;
 };
 

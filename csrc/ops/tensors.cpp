@@ -88,6 +88,10 @@ OptionalTensor as_dense(const OptionalTensor& tensor) {
 
 Tensor as_matrices(const Tensor& tensor, ScalarType type) { return as_operand(tensor, type, is_transposed(tensor)); }
 
+Tensor as_matrices(const Tensor& tensor, ScalarType type, bool transposed) {
+  return as_operand(tensor, type, transposed);
+}
+
 Tensor as_rows(const Tensor& tensor, ScalarType type) {
   if (tensor.dim() == 2) return as_operand(tensor, type, false);
   return as_operand(torch::stable::reshape(tensor, {count_rows(tensor), tensor.size(tensor.dim() - 1)}), type, false);

@@ -20,7 +20,8 @@ Tensor as_dense(const Tensor& tensor);
 OptionalTensor as_dense(const OptionalTensor& tensor, ScalarType type);
 OptionalTensor as_dense(const OptionalTensor& tensor);
 Tensor as_matrices(const Tensor& tensor, ScalarType type);  // a product's operand, in either storage order
-Tensor as_rows(const Tensor& tensor, ScalarType type);      // [..., width] as an operand [rows, width], by rows
+Tensor as_matrices(const Tensor& tensor, ScalarType type, bool transposed);  // in this storage order
+Tensor as_rows(const Tensor& tensor, ScalarType type);  // [..., width] as an operand [rows, width], by rows
 
 // The product of all sizes but the last.
 int64_t count_rows(const Tensor& tensor);

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moefuse._library import (
@@ -19,6 +20,9 @@ from moefuse._library import (
 ACTIVATIONS = dict.fromkeys(("swiglu", "geglu", "geglu_tanh", "reglu", "swiglu_oai"), True) | dict.fromkeys(
     ("silu", "gelu", "relu", "relu2"), False
 )
+
+# Of x, the routing weights, the two stacks of weights, their biases, and the factors of their adapters.
+_LEAVES = 10
 
 _experts = torch.ops.moefuse._experts.default
 _experts_backward = torch.ops.moefuse._experts_backward.default
@@ -39,6 +43,10 @@ def moe_experts(
     alpha: float = 1.702,
     shared: Tensor | None = None,
     shared_weight: float = 1.0,
+    gate_up_lora_a: Tensor | None = None,
+    gate_up_lora_b: Tensor | None = None,
+    down_lora_a: Tensor | None = None,
+    down_lora_b: Tensor | None = None,
 ) -> Tensor:
     """Sends each token through its experts and sums their weighted outputs.
 
@@ -60,31 +68,45 @@ def moe_experts(
         alpha: the factor inside the sigmoid of "swiglu_oai".
         shared: like x; a shared expert's output.
         shared_weight: the factor of `shared`.
+        gate_up_lora_a, gate_up_lora_b: [E, r, H] and [E, 2I or I, r], of any float type. With this low-rank adapter
+            gate_up counts as `gate_up + gate_up_lora_b @ gate_up_lora_a`, which is never formed.
+        down_lora_a, down_lora_b: [E, r, I] and [E, H, r]; the same for down.
 
     Returns:
         A tensor of the shape and type of x; under autocast, of the autocast type.
     """
     require_tensors(x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=gate_up, down=down)
-    leaves = (x, expert_weights, gate_up, down, gate_up_bias, down_bias)
+    adapters = (*pad_rank(gate_up_lora_a, gate_up_lora_b), *pad_rank(down_lora_a, down_lora_b))
+    leaves = (x, expert_weights, gate_up, down, gate_up_bias, down_bias, *adapters)
     keep_h = torch.is_grad_enabled() and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
     options = (activation, interleaved, limit, alpha, shared_weight, autocast_type(x), keep_h)
     out: Tensor = _experts(x, expert_ids, *leaves[1:], shared, *options)[0]
     return out
 
 
+def pad_rank(a: Any, b: Any) -> tuple[Any, Any]:
+    """Pads an adapter with zeros to a rank that the tuned kernel takes. A faulty one is left for the checks."""
+    fit = isinstance(a, Tensor) and isinstance(b, Tensor) and a.dim() == b.dim() == 3 and a.shape[1] == b.shape[2]
+    if not fit or not (padding := -a.shape[1] % 8):
+        return a, b
+    return F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+
+
 publish(
     moe_experts,
     "(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, *, Tensor? gate_up_bias=None, "
     'Tensor? down_bias=None, str activation="swiglu", bool interleaved=False, float? limit=None, float alpha=1.702, '
-    "Tensor? shared=None, float shared_weight=1.0) -> Tensor",
+    "Tensor? shared=None, float shared_weight=1.0, Tensor? gate_up_lora_a=None, Tensor? gate_up_lora_b=None, "
+    "Tensor? down_lora_a=None, Tensor? down_lora_b=None) -> Tensor",
 )
 
 
 @torch.library.register_fake("moefuse::_experts")
 def _fake_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    down, gate_up_bias, down_bias, shared, *_options, autocast, keep_h = rest
+    down, gate_up_bias, down_bias, up_a, up_b, down_a, down_b, shared, *_options, autocast, keep_h = rest
     require_one_device(x=x, expert_ids=expert_ids, expert_weights=weights, gate_up=gate_up, down=down, shared=shared)
     require_one_device(x=x, gate_up_bias=gate_up_bias, down_bias=down_bias)
+    require_one_device(x=x, gate_up_lora_a=up_a, gate_up_lora_b=up_b, down_lora_a=down_a, down_lora_b=down_b)
     if gate_up.dim() != 3:
         raise ValueError(f"gate_up must have shape [E, 2I, H] or [E, I, H], but has {list(gate_up.shape)}")
     dtype, slots = cast_type(x, autocast), expert_ids.numel()
@@ -92,19 +114,20 @@ def _fake_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tenso
         x.new_empty(x.shape, dtype=dtype),
         x.new_empty((slots if keep_h else 0, gate_up.shape[1]), dtype=dtype),
         x.new_empty(gate_up.shape[0] + 3 * slots, dtype=torch.int32),
+        x.new_empty((slots, 0 if up_a is None else up_a.shape[1]), dtype=dtype),
     )
 
 
 @torch.library.register_fake("moefuse::_experts_backward")
-def _fake_experts_backward(_grad: Tensor, h: Tensor, _plan: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    leaves, wanted = rest[:6], rest[-1]
+def _fake_experts_backward(_grad: Tensor, h: Tensor, _plan: Tensor, _thin: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    leaves, wanted = rest[:_LEAVES], rest[-1]
 
     def gradient(position: int, leaf: Tensor) -> Tensor:
         if not wanted >> position & 1:
             return h.new_empty(0)
-        if position not in (2, 3):
+        if position in (0, 1, 4, 5):  # All others are stacks of matrices.
             return leaf.new_empty(leaf.shape)
-        dtype = h.dtype if leaf.dtype == h.dtype else torch.float32
+        dtype = h.dtype if leaf.dtype == h.dtype else torch.promote_types(h.dtype, torch.float32)
         if is_transposed(leaf):
             return leaf.new_empty(leaf.mT.shape, dtype=dtype).mT
         return leaf.new_empty(leaf.shape, dtype=dtype)
@@ -112,21 +135,22 @@ def _fake_experts_backward(_grad: Tensor, h: Tensor, _plan: Tensor, *rest: Any) 
     return tuple(gradient(position, leaf) for position, leaf in enumerate(leaves))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    x, _ids, weights, gate_up, down, gate_up_bias, down_bias, shared, *gating, shared_weight, autocast, _keep_h = inputs
-    _out, h, plan = output
-    ctx.save_for_backward(h, plan, x, weights, gate_up, down, gate_up_bias, down_bias)
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, _ids, *others = inputs[: _LEAVES + 1]
+    shared, *gating, shared_weight, autocast, _keep_h = inputs[_LEAVES + 1 :]
+    _out, *kept = output
+    ctx.save_for_backward(*kept, x, *others)
     ctx.options = (*gating, autocast)
     ctx.shared_weight = shared_weight
     ctx.shared_type = None if shared is None else shared.dtype
-    ctx.mark_non_differentiable(h, plan)
+    ctx.mark_non_differentiable(*kept)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
-    needs_x, _ids, *needs_others, needs_shared = ctx.needs_input_grad[:8]
+    needs_x, _ids, *needs_others, needs_shared = ctx.needs_input_grad[: _LEAVES + 2]
     needs = (needs_x, *needs_others)
     grads: list[Tensor | None] = [None] * len(needs)
     if wanted := sum(need << position for position, need in enumerate(needs)):

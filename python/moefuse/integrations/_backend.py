@@ -12,8 +12,13 @@ from moefuse.integrations._gating import recognise_gating
 from moefuse.integrations._unfused import unfused_experts
 
 
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """`module` is of a class under `@use_experts_implementation`. The arguments are named as in the other backends."""
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **lora: Any
+) -> Tensor:
+    """`module` is of a class under `@use_experts_implementation`. The arguments are named as in the other backends.
+
+    `lora` is for the adapters' factors, under their names in `moe_experts`.
+    """
     # Each parameter is read once, since reading a parametrised one computes it.
     up_name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, up_name), module.down_proj
@@ -27,9 +32,11 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     if gating is None:
         _warn_unfused(type(module).__name__)
         activate = module._apply_gate if module.has_gate else module.act_fn
-        out = unfused_experts(x, top_k_index, top_k_weights, up, down, up_bias, down_bias, activate)
+        out = unfused_experts(x, top_k_index, top_k_weights, up, down, up_bias, down_bias, activate, **lora)
     else:
-        out = moe_experts(x, top_k_index, top_k_weights, up, down, gate_up_bias=up_bias, down_bias=down_bias, **gating)
+        out = moe_experts(
+            x, top_k_index, top_k_weights, up, down, gate_up_bias=up_bias, down_bias=down_bias, **gating, **lora
+        )
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
 

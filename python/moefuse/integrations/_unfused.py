@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moefuse._experts import pad_rank
 from moefuse._grouped import grouped_mm
 
 
@@ -18,6 +19,10 @@ def unfused_experts(
     up_bias: Tensor | None,
     down_bias: Tensor | None,
     activate: Callable[[Tensor], Tensor],
+    gate_up_lora_a: Tensor | None = None,
+    gate_up_lora_b: Tensor | None = None,
+    down_lora_a: Tensor | None = None,
+    down_lora_b: Tensor | None = None,
 ) -> Tensor:
     """`moe_experts` with `activate` applied to the rows of h. The result has at least fp32's precision."""
     if expert_ids.shape[:-1] != x.shape[:-1] or expert_weights.shape != expert_ids.shape:
@@ -34,12 +39,22 @@ def unfused_experts(
     ends = torch.searchsorted(expert_of_row, torch.arange(experts, device=x.device), right=True)
 
     rows = _Spread.apply(x.flatten(0, -2), slot_of_row, row_of_slot, k)
-    h = grouped_mm(rows, up.mT, offs=ends, bias=up_bias)
-    rows = grouped_mm(activate(h).to(h.dtype), down.mT, offs=ends, bias=down_bias)
+    h = _project(rows, ends, up, up_bias, gate_up_lora_a, gate_up_lora_b)
+    rows = _project(activate(h).to(h.dtype), ends, down, down_bias, down_lora_a, down_lora_b)
     slots = _Spread.apply(rows, row_of_slot, slot_of_row, 1).unflatten(0, expert_ids.shape)
 
     weights = expert_weights.masked_fill(skipped, 0).to(torch.promote_types(expert_weights.dtype, torch.float32))
     return (slots * weights.unsqueeze(-1)).sum(-2)
+
+
+def _project(
+    rows: Tensor, ends: Tensor, weights: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None
+) -> Tensor:
+    out = grouped_mm(rows, weights.mT, offs=ends, bias=bias)
+    if a is None or b is None:
+        return out
+    a, b = pad_rank(a.to(out.dtype), b.to(out.dtype))
+    return out + grouped_mm(grouped_mm(rows, a.mT, offs=ends), b.mT, offs=ends)
 
 
 class _Spread(torch.autograd.Function):

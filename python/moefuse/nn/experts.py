@@ -1,5 +1,7 @@
 """The experts of a Mixture-of-Experts layer, as a module."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -65,9 +67,19 @@ class Experts(torch.nn.Module):
                 torch.nn.init.uniform_(bias, -bound, bound)
 
     def forward(
-        self, x: Tensor, ids: Tensor, weights: Tensor, *, shared: Tensor | None = None, shared_weight: float = 1.0
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *,
+        shared: Tensor | None = None,
+        shared_weight: float = 1.0,
+        **lora: Any,
     ) -> Tensor:
-        """Send each token of x [..., H] to its experts `ids` [..., k], and sum their outputs by `weights` [..., k]."""
+        """Send each token of x [..., H] to its experts `ids` [..., k], and sum their outputs by `weights` [..., k].
+
+        `lora` is for the adapters' factors, under their names in `moefuse.moe_experts`.
+        """
         return moe_experts(
             x,
             ids,
@@ -82,6 +94,7 @@ class Experts(torch.nn.Module):
             alpha=self.alpha,
             shared=shared,
             shared_weight=shared_weight,
+            **lora,
         )
 
     def extra_repr(self) -> str:

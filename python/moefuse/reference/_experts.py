@@ -22,8 +22,13 @@ def moe_experts(
     alpha: float = 1.702,
     shared: Tensor | None = None,
     shared_weight: float = 1.0,
+    gate_up_lora_a: Tensor | None = None,
+    gate_up_lora_b: Tensor | None = None,
+    down_lora_a: Tensor | None = None,
+    down_lora_b: Tensor | None = None,
 ) -> Tensor:
     """The definition of `moefuse.moe_experts`."""
+    gate_up, down = _adapt(gate_up, gate_up_lora_a, gate_up_lora_b), _adapt(down, down_lora_a, down_lora_b)
     tokens, ids, weights = (torch.atleast_2d(t).flatten(0, -2) for t in (x, expert_ids, expert_weights))
     total = torch.zeros_like(tokens, dtype=torch.promote_types(x.dtype, torch.float32))
 
@@ -39,6 +44,10 @@ def moe_experts(
     if shared is not None:
         out = out.add(shared, alpha=shared_weight)
     return out.to(product_type(x))
+
+
+def _adapt(weights: Tensor, a: Tensor | None, b: Tensor | None) -> Tensor:
+    return weights if a is None or b is None else weights + b.to(weights.dtype) @ a.to(weights.dtype)
 
 
 def _activate(h: Tensor, activation: str, interleaved: bool, limit: float | None, alpha: float) -> Tensor:
