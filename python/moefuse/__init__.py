@@ -1,6 +1,6 @@
 """Fast, lean Mixture-of-Experts layers for PyTorch."""
 
-from moefuse import compat, integrations, layouts, nn, reference
+from moefuse import compat, integrations, layouts, lora, nn, reference
 from moefuse._experts import moe_experts
 from moefuse._grouped import grouped_mm
 from moefuse._route import route
@@ -13,6 +13,7 @@ __all__ = [
     "grouped_mm",
     "integrations",
     "layouts",
+    "lora",
     "moe_experts",
     "nn",
     "reference",
