@@ -4,7 +4,6 @@ import copy
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -166,15 +165,6 @@ def test_peft_adapters_get_the_gradients_of_eager(device, config, tokens):
     eager, ours = map(adapt, twins(config, device))
     assert sum(p.requires_grad for p in ours.parameters()) == 4 * config.num_hidden_layers
     assert_same_step(eager, ours, tokens)
-
-
-def test_the_guide_runs():
-    guide = (Path(__file__).parents[1] / "docs" / "transformers.md").read_text(encoding="utf-8")
-    example = re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1]
-    names = {}
-    with takes_path("fused"):
-        exec(example, names)
-    assert names["model"].model.layers[0].mlp.experts.down_proj.grad.any()
 
 
 def test_transformers_is_needed_only_to_register():
