@@ -43,6 +43,16 @@ def test_every_contender_is_right_and_timed(run, suite, cases):
             assert record.get("ms", 0) > 0 or (name in ("transformers", "liger", "sonic") and record["skipped"])
 
 
+@pytest.mark.parametrize("suite", ["lora", "model"])
+def test_the_suites_on_transformers_modules(run, suite):
+    pytest.importorskip("peft")
+    status, results = run(suite)
+    assert status == 0
+    for record in results["toy"].values():
+        assert 0 < record["error"] < 2e-2
+        assert record["speed"] > 0
+
+
 def test_a_failing_contender_is_reported_and_the_rest_go_on(module, run, monkeypatch):
     def broken(layer, inputs):
         raise RuntimeError("out of luck")
