@@ -45,13 +45,15 @@ Device::Device(const Tensor& tensor) {
 }
 
 void Device::warn_if_slow() const {
-  const char* reason = context_->slow_path();
-  if (!reason) return;
+  if (const char* reason = context_->slow_path())
+    warn_once("moefuse is using its slower portable kernel: " + std::string(reason));
+}
+
+void warn_once(const std::string& message) {
   static std::mutex mutex;
   static std::set<std::string> told;
-  if (const std::lock_guard lock(mutex); !told.insert(reason).second) return;
-  aoti_torch_warn("moefuse", __FILE__, __LINE__,
-                  ("moefuse is using its slower portable kernel: " + std::string(reason)).c_str());
+  if (const std::lock_guard lock(mutex); !told.insert(message).second) return;
+  aoti_torch_warn("moefuse", __FILE__, __LINE__, message.c_str());
 }
 
 }  // namespace moefuse::ops

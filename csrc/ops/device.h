@@ -41,4 +41,7 @@ class Device {
   std::vector<Tensor> scratch_;
 };
 
+// Tells the user of a slower path, the first time that it is taken.
+void warn_once(const std::string& message);
+
 }  // namespace moefuse::ops

@@ -71,8 +71,12 @@ bool is_transposed(const Tensor& matrices) {
   return matrices.stride(rank - 2) == 1 && matrices.stride(rank - 1) != 1;
 }
 
+bool is_dense(const Tensor& tensor) { return tensor.is_contiguous() && starts_aligned(tensor); }
+
+Tensor swap_last_axes(const Tensor& matrices) { return torch::stable::transpose(matrices, -2, -1); }
+
 Tensor as_dense(const Tensor& tensor, ScalarType type) {
-  if (tensor.scalar_type() == type && tensor.is_contiguous() && starts_aligned(tensor)) return tensor;
+  if (tensor.scalar_type() == type && is_dense(tensor)) return tensor;
   return filled_from(tensor, empty(tensor, sizes_of(tensor), type));
 }
 

@@ -13,9 +13,12 @@ Tensor empty(const Tensor& with, const Sizes& sizes, ScalarType type);
 Tensor empty_matrices(const Tensor& with, const Sizes& sizes, ScalarType type, bool transposed);
 
 bool is_transposed(const Tensor& matrices);
+bool is_dense(const Tensor& tensor);  // contiguous, on 16 bytes
+
+Tensor swap_last_axes(const Tensor& matrices);
 
 // Each of these returns the tensor itself if it will do, and otherwise one copy, converted to `type` on the way.
-Tensor as_dense(const Tensor& tensor, ScalarType type);  // contiguous, on 16 bytes
+Tensor as_dense(const Tensor& tensor, ScalarType type);
 Tensor as_dense(const Tensor& tensor);
 OptionalTensor as_dense(const OptionalTensor& tensor, ScalarType type);
 OptionalTensor as_dense(const OptionalTensor& tensor);

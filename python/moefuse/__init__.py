@@ -1,6 +1,7 @@
 """Fast, lean Mixture-of-Experts layers for PyTorch."""
 
 from moefuse import compat, integrations, layouts, lora, nn, reference
+from moefuse._addmm import grouped_addmm, grouped_addmm_
 from moefuse._experts import moe_experts
 from moefuse._grouped import grouped_mm
 from moefuse._route import route
@@ -10,6 +11,8 @@ from moefuse._softmax_grad import softmax_grad, softmax_grad_front
 __all__ = [
     "balance_loss",
     "compat",
+    "grouped_addmm",
+    "grouped_addmm_",
     "grouped_mm",
     "integrations",
     "layouts",

@@ -66,6 +66,15 @@ def _product_like(leaf_is_transposed: bool, a: Tensor, b: Tensor, offs: Tensor |
     return out.mT if leaf_is_transposed else out
 
 
+def operand_gradients(
+    grad: Tensor, a: Tensor, b: Tensor, offs: Tensor | None, needed: tuple[bool, bool], transposed: tuple[bool, bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    """Whichever axis the groups split, these are the usual two products, in the forms that their shapes give."""
+    d_a = _product_like(transposed[0], grad, b.mT, offs) if needed[0] else None
+    d_b = _product_like(transposed[1], a.mT, grad, offs) if needed[1] else None
+    return d_a, d_b
+
+
 def _remember_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, offs, *_ = inputs
     needs_a, needs_b = ctx.needs_input_grad[:2]
@@ -75,15 +84,12 @@ def _remember_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
 
 
 def _differentiate_product(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    # Whichever axis the groups split, the gradients are the usual two products, in the forms that their shapes give.
     a, b, offs = ctx.saved_tensors
     needs_a, needs_b, _, needs_bias = ctx.needs_input_grad[:4]
     d_bias = None
     if needs_bias:
         d_bias = _group_sum(grad, offs, ctx.dtype) if grad.dim() == 2 else grad.sum(1)
-    grad = grad.to(ctx.dtype)
-    d_a = _product_like(ctx.transposed[0], grad, b.mT, offs) if needs_a else None
-    d_b = _product_like(ctx.transposed[1], a.mT, grad, offs) if needs_b else None
+    d_a, d_b = operand_gradients(grad.to(ctx.dtype), a, b, offs, (needs_a, needs_b), ctx.transposed)
     return d_a, d_b, None, d_bias, None
 
 

@@ -14,10 +14,11 @@ torch.ops.load_library(str(_PATH))
 _library = torch.library.Library("moefuse", "FRAGMENT")
 
 
-def publish(function: Callable[..., Any], signature: str) -> None:
+def publish(function: Callable[..., Any], signature: str, name: str | None = None) -> None:
     """Makes `function` an operator, `torch.ops.moefuse.<its name>`, that decomposes into the primitives it calls."""
-    _library.define(function.__name__ + signature)
-    _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+    name = name or function.__name__
+    _library.define(name + signature)
+    _library.impl(name, function, "CompositeImplicitAutograd")
 
 
 def refuse_second_derivative(backward: str, name: str) -> None:

@@ -5,8 +5,18 @@ host, and they leave the checking of arguments to PyTorch.
 """
 
 from ._experts import moe_experts
-from ._grouped import grouped_mm
+from ._grouped import grouped_addmm, grouped_addmm_, grouped_mm
 from ._router import balance_loss, route, z_loss
 from ._softmax_grad import softmax_grad, softmax_grad_front
 
-__all__ = ["balance_loss", "grouped_mm", "moe_experts", "route", "softmax_grad", "softmax_grad_front", "z_loss"]
+__all__ = [
+    "balance_loss",
+    "grouped_addmm",
+    "grouped_addmm_",
+    "grouped_mm",
+    "moe_experts",
+    "route",
+    "softmax_grad",
+    "softmax_grad_front",
+    "z_loss",
+]

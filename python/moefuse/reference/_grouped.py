@@ -42,6 +42,44 @@ def grouped_mm(
     return torch.stack(products) if products else a.new_zeros(0, m, n)
 
 
+def grouped_addmm(
+    source: Tensor,
+    mat_a: Tensor,
+    mat_b: Tensor,
+    *,
+    offs: Tensor | None = None,
+    alpha: float | Tensor = 1.0,
+    beta: float | Tensor = 1.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The definition of `moefuse.grouped_addmm`."""
+    out_dtype = out_dtype or source.dtype
+    real = torch.float64 if torch.float64 in (mat_a.dtype, source.dtype, out_dtype) else torch.float32
+    a, b = (operand.to(product_type(operand)).to(real) for operand in (mat_a, mat_b))
+    with torch.autocast(a.device.type, enabled=False):
+        product = a @ b if offs is None else grouped_mm(a, b, offs=offs)
+
+    out = (alpha.unsqueeze(-1) if isinstance(alpha, Tensor) else alpha) * product
+    if isinstance(beta, Tensor):
+        out = out + beta.unsqueeze(-1) * source.to(real)
+    elif beta != 0:
+        out = out + beta * source.to(real)
+    return out.to(out_dtype)
+
+
+def grouped_addmm_(
+    source: Tensor,
+    mat_a: Tensor,
+    mat_b: Tensor,
+    *,
+    offs: Tensor | None = None,
+    alpha: float | Tensor = 1.0,
+    beta: float | Tensor = 1.0,
+) -> Tensor:
+    """The definition of `moefuse.grouped_addmm_`."""
+    return source.copy_(grouped_addmm(source, mat_a, mat_b, offs=offs, alpha=alpha, beta=beta))
+
+
 def _split(matrix: Tensor, offs: Tensor, axis: int) -> tuple[Tensor, ...]:
     """Each group's part of `matrix`, and lastly the part that belongs to no group."""
     bounds = [0, *offs.tolist(), matrix.shape[axis]]
