@@ -259,6 +259,19 @@ def grouped_case(
     return Case(moefuse.grouped_mm, reference.grouped_mm, arguments, normal(*result, **like), tolerance)
 
 
+def addmm_case(device, form, dtype=torch.bfloat16, *, source_type=None, **sizes):
+    """A call of `grouped_addmm` with row scales, by default onto fp32. "plain" is the form with just two matrices."""
+    if form == "plain":
+        product = grouped_case(device, "batched", dtype, **sizes | {"sizes": [1]}).map(lambda tensor: tensor[0])
+    else:
+        product = grouped_case(device, form, dtype, **sizes)
+    shape, real = product.grad.shape, torch.promote_types(dtype, torch.float32)
+    source = normal(*shape, device=device, dtype=source_type or real)
+    scales = {name: normal(*shape[:-1], device=device, dtype=real) for name in ("alpha", "beta")}
+    arguments = {**product.arguments, "source": source, **scales}
+    return Case(moefuse.grouped_addmm, reference.grouped_addmm, arguments, product.grad, product.tolerance)
+
+
 def reordered(tensor, first=-2, second=-1):
     """The same values, stored with two axes swapped."""
     return tensor.transpose(first, second).contiguous().transpose(first, second) if tensor.dim() > 1 else tensor

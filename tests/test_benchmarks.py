@@ -137,3 +137,12 @@ def test_memory_and_kernels_are_measured_on_the_gpu(run, cuda):
     assert record["kept_over_h"] >= 1
     assert record["peak_mb"] > record["kept_mb"]
     assert sum(kernel["us"] for kernel in record["kernels"]) > 0
+
+
+def test_the_addmm_suite(run):
+    status, results = run("addmm")
+    assert status == 0
+    assert list(results) == ["toy/down", "toy/d_gate_up"]
+    for records in results.values():
+        assert records["moefuse"]["error"] < records["composed"]["error"] < 1e-2
+        assert records["moefuse"]["speed"] > 0

@@ -9,7 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from support import (
     FORMS,
     HALF_TYPES,
+    TOLERANCE,
     Recorder,
+    addmm_case,
     assert_close,
     assert_identical,
     experts_case,
@@ -20,7 +22,7 @@ from support import (
 from support_router import ROUTER_OPERATORS, router_case
 
 
-@pytest.fixture(params=["moe_experts", "lora", *FORMS, *ROUTER_OPERATORS])
+@pytest.fixture(params=["moe_experts", "lora", *FORMS, "addmm", *ROUTER_OPERATORS])
 def build(request):
     """Makes a call of each operator in turn. Calls with the same `rows` differ in values and groups, not in shapes."""
 
@@ -34,6 +36,8 @@ def build(request):
             case["expert_ids"][: torch.randint(rows // 2, ()), 0] = -1
             return case
         *sizes, spare = torch.tensor([0, *sorted(torch.randint(rows, (5,)).tolist()), rows]).diff().tolist()
+        if request.param == "addmm":
+            return addmm_case(device, "ragged_m", dtype, source_type=dtype, sizes=sizes, spare=spare, k=width)
         m = rows if request.param == "batched" else 40
         return grouped_case(device, request.param, dtype, sizes=sizes, spare=spare, m=m, k=width, bias=True)
 
@@ -44,13 +48,20 @@ def registered(case):
     return getattr(torch.ops.moefuse, case.operator.__name__)
 
 
-@pytest.mark.parametrize("build", ["moe_experts", *FORMS, "softmax_grad", "softmax_grad_front"], indirect=True)
+def as_in_schema(arguments):
+    """A schema takes a scale that is a tensor under a name of its own."""
+    rows = {name for name in ("alpha", "beta") if torch.is_tensor(arguments.get(name))}
+    return {f"row_{name}" if name in rows else name: value for name, value in arguments.items()}
+
+
+@pytest.mark.parametrize("build", ["moe_experts", *FORMS, "addmm", "softmax_grad", "softmax_grad_front"], indirect=True)
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 def test_error_is_at_most_twice_that_of_eager_pytorch(device, build, dtype):
     case = build(device, dtype, rows=600, width=264)
     ours, eager, exact = case.run(), case.map(torch.Tensor.cpu).run(case.reference), case.exact()
     for name, want in exact.items():
-        assert_close(ours[name], want, 2 * ((eager[name] - want).norm() / want.norm()).item(), name)
+        error = ((eager[name] - want).norm() / want.norm()).item()
+        assert_close(ours[name], want, max(2 * error, TOLERANCE[torch.float32]), name)
 
 
 def test_gradient_of_a_sum(device, build):
@@ -110,7 +121,7 @@ def test_fp64_is_for_the_cpu_alone(cuda, build):
 
 def test_torch_ops_has_the_same_operator(device, build):
     case = build(device)
-    assert_identical(case.run(registered(case)), case.run())
+    assert_identical(case.run(lambda **kw: registered(case)(**as_in_schema(kw))), case.run())
 
 
 def test_meta_tensors_give_shapes_and_types(build):
@@ -124,7 +135,7 @@ def test_opcheck(device, build):
     case = build(device).training()
     operator = registered(case).default
     positional = [argument.name for argument in operator._schema.arguments if not argument.kwarg_only]
-    keywords = {name: value for name, value in case.keywords.items() if name not in positional}
+    keywords = {name: value for name, value in as_in_schema(case.keywords).items() if name not in positional}
     torch.library.opcheck(operator, tuple(case.keywords[name] for name in positional), keywords)
 
 

@@ -9,17 +9,20 @@ steps during the next tile's main loop.
 import os
 import subprocess
 import sys
+from itertools import product
 from operator import itemgetter
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from moefuse import _native
+from moefuse import _native, grouped_addmm_
 from support import (
     FLOAT_TYPES,
     FORMS,
     HALF_TYPES,
+    TOLERANCE,
+    addmm_case,
     assert_close,
     assert_identical,
     experts_case,
@@ -150,6 +153,48 @@ def test_products_with_many_tiles_per_multiprocessor(cuda, force, k, layout, for
     check_crowded(case.map(layout), force, slabs)
 
 
+def check_addmm(case, out_types=FLOAT_TYPES):
+    """Into each type, and then in place, to within the result's one rounding."""
+    want = case.map(torch.Tensor.double, *case.differentiable).forward(case.reference)
+    results = [case.but(out_dtype=dtype).forward() for dtype in out_types]
+    for result in [*results, case.map(torch.clone, "source").forward(grouped_addmm_)]:
+        tolerance = TOLERANCE[result.dtype] / (2 if result.dtype in HALF_TYPES else 1)
+        assert_close(result, want, tolerance, f"{result.dtype} from {case['source'].dtype}")
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_addmm_in_every_layout_and_type(cuda, variant, dtype, form):
+    layouts = [["grad"], ["mat_a"], ["mat_b"], ["mat_a", "mat_b", "source"]]
+    for swapped, source_type in product(layouts, FLOAT_TYPES):
+        case = addmm_case(cuda, form, dtype, source_type=source_type, sizes=[131, 0, 50, 267], spare=8, m=136, n=200)
+        check_addmm(case.map(reordered, *swapped))
+        check_addmm(case.map(reordered, *swapped).but(alpha=-0.5, beta=2.0), [])
+
+
+@pytest.mark.parametrize("sizes", GROUP_SIZES.values(), ids=GROUP_SIZES)
+def test_addmm_on_edge_sizes(cuda, variant, sizes):
+    case = addmm_case(cuda, "ragged_m", sizes=sizes, spare=136 - sum(sizes) % 8, k=24, n=136)
+    check_addmm(case)
+    check_addmm(case.map(reordered, "mat_a"))
+
+
+@two_widths
+@pytest.mark.parametrize("form", ["ragged_m", "ragged_k"])
+def test_addmm_on_edge_widths(cuda, force, form, slabs):
+    force(slabs=slabs)
+    for k, n in WIDTHS:
+        check_addmm(addmm_case(cuda, form, sizes=[131, 0, 50, 267], spare=8, m=k, k=k, n=n), [torch.bfloat16])
+
+
+@pytest.mark.parametrize("form", ["ragged_m", "ragged_k"])
+@pytest.mark.parametrize("k", [56, 1096], ids=["shallow", "deep"])
+def test_addmm_with_many_tiles_per_multiprocessor(cuda, variant, k, form):
+    case = addmm_case(cuda, form, sizes=[2301, 0, 1, 1153, 64, 0, 700, 2125], spare=200, m=776, k=k, n=776)
+    check_addmm(case, [torch.bfloat16])
+    check_addmm(case.map(torch.Tensor.bfloat16, "source"), [torch.float32])
+
+
 def test_a_graph_restarts_the_tile_order(cuda, variant):
     case = experts_case(cuda, tokens=9000, k=4)
     want, graph = case.run(), torch.cuda.CUDAGraph()
@@ -267,6 +312,14 @@ def test_ragged_products(cuda, dtype, form):
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_ragged_products_of_odd_width(cuda, dtype, form):
     grouped_case(cuda, form, dtype, spare=2, m=37, k=67, n=33, bias=True).but(out_dtype=torch.float32).check()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("form", ["ragged_m", "ragged_k"])
+@pytest.mark.parametrize("source_type", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("n", [33, 88])
+def test_ragged_addmm(cuda, n, source_type, form):
+    check_addmm(addmm_case(cuda, form, source_type=source_type, sizes=[3, 0, 141, 24], spare=0, m=37, n=n))
 
 
 @pytest.mark.sanitize
