@@ -292,6 +292,20 @@ def test_ragged_experts_with_fp32_weight_gradients(cuda, force, dtype, slabs):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("layout", [torch.clone, reordered], ids=["row_major", "column_major"])
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_ragged_experts_adding_to_main_grad(cuda, variant, dtype, layout):
+    case = ragged_layer("halves", dtype=dtype, hidden=200, inner=136).training()
+    exact, before = case.exact(), {}
+    for name in ("gate_up", "down"):
+        before[name] = torch.randn_like(case[name], dtype=torch.float32)
+        case[name].main_grad = layout(before[name])
+    case.but(accumulate_into_main_grad=True).forward().backward(case.grad)
+    for name, noise in before.items():
+        assert_close(case[name].main_grad - noise, exact[name], case.tolerance, name)
+
+
+@pytest.mark.sanitize
 def test_ragged_experts_sorted_in_many_blocks(cuda):
     experts_case(cuda, sizes=[2000, 0, 3, 2500], k=8, hidden=8, inner=8).check()
 

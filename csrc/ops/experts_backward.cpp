@@ -5,6 +5,7 @@
 #include "ops/device.h"
 #include "ops/layer.h"
 #include "ops/library.h"
+#include "ops/overlap.h"
 
 namespace moefuse::ops {
 namespace {
@@ -12,12 +13,31 @@ namespace {
 // The gradients in the order of the results; bit i of `wanted` asks for gradient i.
 enum Gradient { kX, kExpertWeights, kGateUp, kDown, kGateUpBias, kDownBias, kGateUpA, kGateUpB, kDownA, kDownB };
 
+// Buffers that the weights' gradients are added to, instead of being returned.
+struct MainGrads {
+  OptionalTensor gate_up, down;
+};
+
+// A buffer that would need a copy is refused: the copy would be the full gradient that the buffer is there to avoid.
+void check_main_grad(const char* name, const OptionalTensor& buffer, const Tensor& weights, ScalarType type) {
+  if (!buffer) return;
+  Argument(name, *buffer)
+      .has_type(real_type(type), "")
+      .has_shape(sizes_of(weights), "[E, out, in], like its weight,")
+      .is_with(Argument("its weight", weights));
+  MOEFUSE_REQUIRE(is_dense(*buffer) || is_dense(swap_last_axes(*buffer)), name,
+                  " must be contiguous, by rows or by columns, and start on 16 bytes, but has strides ",
+                  describe(buffer->strides().vec()), " and starts ",
+                  reinterpret_cast<uintptr_t>(buffer->data_ptr()) % 16, " bytes past them");
+}
+
 class Backward {
  public:
   Backward(const Layer& layer, const LayerArguments& arguments, const Tensor& grad, const Tensor& plan,
-           const Tensor& thin)
+           const Tensor& thin, const MainGrads& main_grads)
       : layer_(layer),
         arguments_(arguments),
+        main_grads_(main_grads),
         device_(grad),
         plan_data_(as_dense(plan)),
         plan_(layer.plan_in(plan_data_)),
@@ -53,7 +73,7 @@ class Backward {
     return out;
   }
 
-  Tensor down() { return matrices(arguments_.down, dout_, *weighted_act_, false); }
+  Tensor down() { return expert_matrices(arguments_.down, main_grads_.down, dout_, *weighted_act_, false); }
 
   Tensor down_a() { return matrices(*arguments_.down_lora.a, *weighted_act_, down_term_->thin(), true, false); }
 
@@ -67,7 +87,9 @@ class Backward {
 
   void release_weighted_act() { weighted_act_.reset(); }
 
-  Tensor gate_up() { return matrices(arguments_.gate_up, as_rows(arguments_.x, layer_.type), *dh_, true); }
+  Tensor gate_up() {
+    return expert_matrices(arguments_.gate_up, main_grads_.gate_up, as_rows(arguments_.x, layer_.type), *dh_, true);
+  }
 
   Tensor gate_up_a() {
     return matrices(*arguments_.gate_up_lora.a, as_rows(arguments_.x, layer_.type), gate_up_term().thin(), true);
@@ -114,6 +136,16 @@ class Backward {
     return out;
   }
 
+  // The same, unless there is a buffer to add it to. Then the result has no elements.
+  Tensor expert_matrices(const Tensor& leaf, const OptionalTensor& main_grad, const Tensor& left, const Tensor& right,
+                         bool flipped) {
+    if (!main_grad) return matrices(leaf, left, right, flipped);
+    const Product product = layer_.by_depth(plan_, left, right);
+    const Floats sums = floats(main_grad);
+    device_.run(product, Addmm{DenseResult::of(product, sums, !main_grad->is_contiguous() != flipped), sums});
+    return empty(leaf, {0}, layer_.type);
+  }
+
   Tensor bias(const Tensor& leaf, const Tensor& rows, Gather gather, const void* row_weights) {
     const Tensor out = empty_like(leaf);
     device_.run(GroupSum{layer_.experts,
@@ -130,6 +162,7 @@ class Backward {
 
   const Layer& layer_;
   const LayerArguments& arguments_;
+  const MainGrads& main_grads_;
   Device device_;
   const Tensor plan_data_;
   const Plan plan_;
@@ -138,12 +171,15 @@ class Backward {
   std::optional<LowRankTerm> gate_up_term_, down_term_;
 };
 
+using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
+
 // A gradient that is not wanted comes back with no elements.
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> experts_backward(
-    Tensor grad, Tensor h, Tensor plan, Tensor thin, Tensor x, Tensor expert_weights, Tensor gate_up, Tensor down,
-    OptionalTensor gate_up_bias, OptionalTensor down_bias, OptionalTensor gate_up_a, OptionalTensor gate_up_b,
-    OptionalTensor down_a, OptionalTensor down_b, std::string activation, bool interleaved, std::optional<double> limit,
-    double alpha, std::optional<ScalarType> autocast, int64_t wanted) {
+Gradients experts_backward(OptionalTensor gate_up_main_grad, OptionalTensor down_main_grad, Tensor grad, Tensor h,
+                           Tensor plan, Tensor thin, Tensor x, Tensor expert_weights, Tensor gate_up, Tensor down,
+                           OptionalTensor gate_up_bias, OptionalTensor down_bias, OptionalTensor gate_up_a,
+                           OptionalTensor gate_up_b, OptionalTensor down_a, OptionalTensor down_b,
+                           std::string activation, bool interleaved, std::optional<double> limit, double alpha,
+                           std::optional<ScalarType> autocast, int64_t wanted) {
   const auto wants = [&](Gradient gradient) { return (wanted >> gradient & 1) != 0; };
   check_slots("expert_weights", expert_weights, x);
   const LayerArguments arguments = {
@@ -166,8 +202,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tenso
                   "wanted asks for the gradient of an adapter that is None");
   MOEFUSE_REQUIRE((gate_up_bias || !wants(kGateUpBias)) && (down_bias || !wants(kDownBias)),
                   "wanted asks for the gradient of a bias that is None");
+  check_main_grad("gate_up.main_grad", gate_up_main_grad, gate_up, layer.type);
+  check_main_grad("down.main_grad", down_main_grad, down, layer.type);
+  if (gate_up_main_grad) check_apart("gate_up.main_grad", *gate_up_main_grad, "down.main_grad", down_main_grad);
 
-  Backward backward(layer, arguments, grad, plan, thin);
+  const MainGrads main_grads = {gate_up_main_grad, down_main_grad};
+  Backward backward(layer, arguments, grad, plan, thin, main_grads);
   backward.through_activation(h, wants(kX) || wants(kGateUp) || wants(kGateUpBias) || adapts_up,
                               wants(kDown) || adapts_down, wants(kExpertWeights));
   const auto compute = [&](Gradient gradient, Tensor (Backward::*step)()) {
@@ -187,17 +227,31 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tenso
   return {d_x, d_weights, d_gate_up, d_down, d_gate_up_bias, d_down_bias, d_gate_up_a, d_gate_up_b, d_down_a, d_down_b};
 }
 
+// The same function less its first two arguments. Compilers prefer an operator that writes to none.
+template <class Function>
+struct WithoutMainGrads;
+
+template <class... Rest>
+struct WithoutMainGrads<Gradients(OptionalTensor, OptionalTensor, Rest...)> {
+  static Gradients call(Rest... rest) { return experts_backward(std::nullopt, std::nullopt, rest...); }
+};
+
 }  // namespace
 
 MOEFUSE_SCHEMAS(library) {
-  library.def(
-      "_experts_backward(Tensor grad, Tensor h, Tensor plan, Tensor thin, Tensor x, Tensor expert_weights, "
+  const std::string rest =
+      "Tensor grad, Tensor h, Tensor plan, Tensor thin, Tensor x, Tensor expert_weights, "
       "Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, Tensor? gate_up_lora_a, "
       "Tensor? gate_up_lora_b, Tensor? down_lora_a, Tensor? down_lora_b, str activation, bool interleaved, "
       "float? limit, float alpha, ScalarType? autocast, int wanted) "
-      "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+      "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)";
+  library.def(("_experts_backward(" + rest).c_str());
+  library.def(("_experts_backward_into(Tensor(a!)? gate_up_main_grad, Tensor(b!)? down_main_grad, " + rest).c_str());
 }
 
-MOEFUSE_KERNELS(library) { library.impl("_experts_backward", TORCH_BOX(&experts_backward)); }
+MOEFUSE_KERNELS(library) {
+  library.impl("_experts_backward", TORCH_BOX(&WithoutMainGrads<decltype(experts_backward)>::call));
+  library.impl("_experts_backward_into", TORCH_BOX(&experts_backward));
+}
 
 }  // namespace moefuse::ops

@@ -1,5 +1,7 @@
 """The experts layer: its public function, and the autograd and fake kernels of its primitives."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from moefuse._library import (
     require_one_device,
     require_tensors,
 )
+from moefuse._main_grad import MainGrad
 
 #: Each activation's name, and whether it is gated.
 ACTIVATIONS = dict.fromkeys(("swiglu", "geglu", "geglu_tanh", "reglu", "swiglu_oai"), True) | dict.fromkeys(
@@ -24,8 +27,12 @@ ACTIVATIONS = dict.fromkeys(("swiglu", "geglu", "geglu_tanh", "reglu", "swiglu_o
 # Of x, the routing weights, the two stacks of weights, their biases, and the factors of their adapters.
 _LEAVES = 10
 
+# Where the two stacks of weights stand among the inputs of `_experts`.
+_WEIGHTS = {3: "gate_up", 4: "down"}
+
 _experts = torch.ops.moefuse._experts.default
 _experts_backward = torch.ops.moefuse._experts_backward.default
+_experts_backward_into = torch.ops.moefuse._experts_backward_into.default
 
 
 def moe_experts(
@@ -47,6 +54,7 @@ def moe_experts(
     gate_up_lora_b: Tensor | None = None,
     down_lora_a: Tensor | None = None,
     down_lora_b: Tensor | None = None,
+    accumulate_into_main_grad: bool = False,
 ) -> Tensor:
     """Sends each token through its experts and sums their weighted outputs.
 
@@ -71,6 +79,8 @@ def moe_experts(
         gate_up_lora_a, gate_up_lora_b: [E, r, H] and [E, 2I or I, r], of any float type. With this low-rank adapter
             gate_up counts as `gate_up + gate_up_lora_b @ gate_up_lora_a`, which is never formed.
         down_lora_a, down_lora_b: [E, r, I] and [E, H, r]; the same for down.
+        accumulate_into_main_grad: backward adds the gradients of gate_up and down to their `main_grad` attributes,
+            float32 buffers as in Megatron, instead of returning them.
 
     Returns:
         A tensor of the shape and type of x; under autocast, of the autocast type.
@@ -80,7 +90,8 @@ def moe_experts(
     leaves = (x, expert_weights, gate_up, down, gate_up_bias, down_bias, *adapters)
     keep_h = torch.is_grad_enabled() and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
     options = (activation, interleaved, limit, alpha, shared_weight, autocast_type(x), keep_h)
-    out: Tensor = _experts(x, expert_ids, *leaves[1:], shared, *options)[0]
+    layer = _experts_into_main_grad if accumulate_into_main_grad and keep_h else _experts
+    out: Tensor = layer(x, expert_ids, *leaves[1:], shared, *options)[0]
     return out
 
 
@@ -97,7 +108,7 @@ publish(
     "(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, *, Tensor? gate_up_bias=None, "
     'Tensor? down_bias=None, str activation="swiglu", bool interleaved=False, float? limit=None, float alpha=1.702, '
     "Tensor? shared=None, float shared_weight=1.0, Tensor? gate_up_lora_a=None, Tensor? gate_up_lora_b=None, "
-    "Tensor? down_lora_a=None, Tensor? down_lora_b=None) -> Tensor",
+    "Tensor? down_lora_a=None, Tensor? down_lora_b=None, bool accumulate_into_main_grad=False) -> Tensor",
 )
 
 
@@ -135,6 +146,14 @@ def _fake_experts_backward(_grad: Tensor, h: Tensor, _plan: Tensor, _thin: Tenso
     return tuple(gradient(position, leaf) for position, leaf in enumerate(leaves))
 
 
+@torch.library.register_fake("moefuse::_experts_backward_into")
+def _fake_experts_backward_into(gate_up: Tensor | None, down: Tensor | None, grad: Tensor, *rest: Any) -> Any:
+    require_one_device(**{"x": grad, "gate_up.main_grad": gate_up, "down.main_grad": down})
+    *arguments, wanted = rest
+    added = (gate_up is not None) << 2 | (down is not None) << 3
+    return _fake_experts_backward(grad, *arguments, wanted & ~added)
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, _ids, *others = inputs[: _LEAVES + 1]
     shared, *gating, shared_weight, autocast, _keep_h = inputs[_LEAVES + 1 :]
@@ -147,19 +166,47 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    ctx: Any, grad: Tensor | None, *_unused: None, backward: Callable[..., Any] = _experts_backward
+) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
     needs_x, _ids, *needs_others, needs_shared = ctx.needs_input_grad[: _LEAVES + 2]
     needs = (needs_x, *needs_others)
     grads: list[Tensor | None] = [None] * len(needs)
     if wanted := sum(need << position for position, need in enumerate(needs)):
-        results = _experts_backward(grad, *ctx.saved_tensors, *ctx.options, wanted)
+        results = backward(grad, *ctx.saved_tensors, *ctx.options, wanted)
         grads = [result if need else None for result, need in zip(results, needs, strict=True)]
     d_shared = None
     if needs_shared:
         d_shared = grad if ctx.shared_weight == 1 else ctx.shared_weight * grad.to(ctx.shared_type)
     return grads[0], None, *grads[1:], d_shared, *[None] * 7
+
+
+class _ExpertsIntoMainGrad(torch.autograd.Function):
+    """`_experts`, with a backward that adds the weights' gradients to their buffers."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        ctx.main_grads = {at: MainGrad(name, inputs[at]) for at, name in _WEIGHTS.items() if ctx.needs_input_grad[at]}
+        output: tuple[Tensor, ...] = _experts(*inputs)
+        _remember(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("accumulate_into_main_grad does not work with create_graph=True")
+        main_grads = ctx.main_grads if grad is not None else {}
+        buffers = [main_grads[at].buffer() if at in main_grads else None for at in _WEIGHTS]
+        grads = _differentiate(ctx, grad, backward=partial(_experts_backward_into, *buffers))
+        return tuple(main_grads[at].finish() if at in main_grads else each for at, each in enumerate(grads))
+
+
+def _experts_into_main_grad(*inputs: Any) -> Any:
+    if torch.compiler.is_compiling():  # Where the graph may break, this error breaks it, and the call runs eagerly.
+        raise RuntimeError("accumulate_into_main_grad cannot be part of a compiled graph: compile without fullgraph")
+    return _ExpertsIntoMainGrad.apply(*inputs)  # type: ignore[no-untyped-call]
 
 
 torch.library.register_autograd("moefuse::_experts", _differentiate, setup_context=_remember)

@@ -26,6 +26,7 @@ class Experts(torch.nn.Module):
         interleaved: bool = False,
         limit: float | None = None,
         alpha: float = 1.702,
+        accumulate_into_main_grad: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -47,6 +48,7 @@ class Experts(torch.nn.Module):
         self.interleaved = interleaved
         self.limit = limit
         self.alpha = alpha
+        self.accumulate_into_main_grad = accumulate_into_main_grad
 
         def per_expert(*shape: int) -> torch.nn.Parameter:
             return torch.nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
@@ -94,6 +96,7 @@ class Experts(torch.nn.Module):
             alpha=self.alpha,
             shared=shared,
             shared_weight=shared_weight,
+            accumulate_into_main_grad=self.accumulate_into_main_grad,
             **lora,
         )
 
