@@ -1,5 +1,8 @@
 """Fast, lean Mixture-of-Experts layers for PyTorch."""
 
+import importlib
+from types import ModuleType
+
 from moefuse import compat, integrations, layouts, lora, nn, reference
 from moefuse._addmm import grouped_addmm, grouped_addmm_
 from moefuse._experts import moe_experts
@@ -25,3 +28,9 @@ __all__ = [
     "softmax_grad_front",
     "z_loss",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "distributed":  # It loads PyTorch's DTensor, which would slow down `import moefuse`.
+        return importlib.import_module("moefuse.distributed")
+    raise AttributeError(f"module 'moefuse' has no attribute {name!r}")

@@ -18,6 +18,7 @@ from moefuse._library import (
     require_tensors,
 )
 from moefuse._main_grad import MainGrad
+from moefuse._sharding import accepts_sharded_weights
 
 #: Each activation's name, and whether it is gated.
 ACTIVATIONS = dict.fromkeys(("swiglu", "geglu", "geglu_tanh", "reglu", "swiglu_oai"), True) | dict.fromkeys(
@@ -35,6 +36,7 @@ _experts_backward = torch.ops.moefuse._experts_backward.default
 _experts_backward_into = torch.ops.moefuse._experts_backward_into.default
 
 
+@accepts_sharded_weights
 def moe_experts(
     x: Tensor,
     expert_ids: Tensor,

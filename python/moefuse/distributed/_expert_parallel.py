@@ -1,0 +1,79 @@
+"""A Mixture-of-Experts layer whose experts are spread over ranks, as a module."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+from moefuse.distributed._handshake import failing_together, require_agreement
+from moefuse.distributed._shards import require_even_split
+from moefuse.nn.moe import MoE
+from moefuse.nn.router import checked_mask
+
+
+class ExpertParallel(MoE):
+    """Shards the experts of `moe` in place, and is called like it, by each rank with its own tokens.
+
+    Args:
+        moe: gives up its parts, whose names stay, so that checkpoints fit both. The experts' parameters are replaced
+            by DTensors of the first rank's values: make the optimiser afterwards.
+        group: a process group, by default the world, or a device mesh. The experts are split along a mesh's last
+            axis and replicated along any other.
+
+    The experts get the gradient of the mean of the ranks' losses. The router and the shared expert stay ordinary
+    modules, for `data_parallel` or FSDP to average with the rest of the model. Every rank must make the same forward
+    and backward calls, if need be with no tokens.
+    """
+
+    def __init__(self, moe: MoE, group: dist.ProcessGroup | DeviceMesh | None = None) -> None:
+        torch.nn.Module.__init__(self)
+        if type(moe) is not MoE:
+            raise TypeError(f"moe must be a moefuse.nn.MoE, but is {type(moe).__name__}")
+        mesh = group if isinstance(group, DeviceMesh) else _mesh_of(group, moe.router.weight)
+        _require_same_layer(moe, mesh)  # From here on, whatever fails does so on every rank.
+        require_even_split(moe.router.num_experts, mesh.size(-1))
+        _shard(moe.experts, moe.router.num_experts, mesh)
+
+        self.mesh, self.hidden_size, self.training = mesh, moe.hidden_size, moe.training
+        self.router, self.experts, self.shared_expert = moe.router, moe.experts, moe.shared_expert
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Tensor:
+        self._check_on_all_ranks(x, mask)
+        return super().forward(x, mask, expert_ids=expert_ids)
+
+    @torch.compiler.disable
+    def _check_on_all_ranks(self, x: Tensor, mask: Tensor | None) -> None:
+        with failing_together(self.mesh.get_group(self.mesh.ndim - 1), self.mesh.device_type):
+            checked_mask(x, mask, self.hidden_size)
+
+
+def _mesh_of(group: dist.ProcessGroup | None, weight: Tensor) -> DeviceMesh:
+    backend = dist.get_backend(group)
+    on_gpu = weight.is_cuda or backend == "nccl" or (weight.is_meta and "nccl" in backend)
+    return DeviceMesh.from_group(group or dist.distributed_c10d._get_default_group(), "cuda" if on_gpu else "cpu")
+
+
+def _require_same_layer(moe: MoE, mesh: DeviceMesh) -> None:
+    facts = {name: f"{list(each.shape)} of {each.dtype}" for name, each in moe.named_parameters()}
+    everyone = [facts | {"router": repr(moe.router), "experts": repr(moe.experts)}]
+    for group in reversed(mesh.get_all_groups()):
+        gathered: list[Any] = [None] * group.size()
+        dist.all_gather_object(gathered, everyone, group)
+        everyone = [rank for ranks in gathered for rank in ranks]
+    require_agreement({name: [rank.get(name) for rank in everyone] for name in sorted(set().union(*everyone))})
+
+
+def _shard(experts: torch.nn.Module, count: int, mesh: DeviceMesh) -> None:
+    stacks = dict(experts.named_parameters())
+    if any(isinstance(stack, DTensor) for stack in stacks.values()):
+        raise ValueError("moe's experts are already sharded. Apply ExpertParallel once, and before fully_shard")
+    if not stacks or list(experts.buffers()) or any(stack.shape[:1] != (count,) for stack in stacks.values()):
+        raise ValueError(f"moe's experts must keep all their weights in parameters of shape [{count}, ...]")
+    placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
+    for name, stack in stacks.items():
+        owner, _, attribute = name.rpartition(".")
+        sharded = torch.nn.Parameter(distribute_tensor(stack.detach(), mesh, placements), stack.requires_grad)
+        experts.get_submodule(owner).register_parameter(attribute, sharded)

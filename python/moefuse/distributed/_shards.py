@@ -1,0 +1,49 @@
+"""Weights that are DTensors, sharded by expert along one axis of their mesh and replicated along any other."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed.tensor import DTensor
+
+
+def expert_group(weight: DTensor) -> dist.ProcessGroup:
+    """The ranks that hold the weight's experts between them."""
+    split = [axis for axis, placement in enumerate(weight.placements) if not placement.is_replicate()]
+    if len(split) != 1 or not weight.placements[split[0]].is_shard(0):
+        raise ValueError(
+            "DTensor weights must be Shard(0) along one axis of their mesh and Replicate() along any other, "
+            f"but are {weight.placements}"
+        )
+    return weight.device_mesh.get_group(split[0])
+
+
+def require_even_split(experts: int, ranks: int) -> None:
+    if experts == 0 or experts % ranks:
+        raise ValueError(f"the number of experts must be a positive multiple of the {ranks} ranks, but is {experts}")
+
+
+def local_experts(weight: DTensor) -> Tensor:
+    """This rank's shard. As under data parallelism, its gradient is that of the mean of the ranks' losses."""
+    local: Tensor = _AverageGradient.apply(weight.to_local(), weight.device_mesh, weight.placements)
+    return local
+
+
+class _AverageGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, mesh: Any, placements: Any) -> Tensor:
+        ctx.mesh, ctx.placements = mesh, placements
+        return shard
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        # The exchange has already brought together the tokens of the ranks along the sharded axis.
+        grad = grad / ctx.mesh.size()
+        for axis, placement in enumerate(ctx.placements):
+            if placement.is_replicate():
+                grad = grad.contiguous()
+                dist.all_reduce(grad, group=ctx.mesh.get_group(axis))
+        return grad, None, None
