@@ -70,6 +70,8 @@ struct Product {
   // For products so short that the wait for the previous kernel matters. Neither changes the result.
   Forecast forecast = {};     // like B, older than the previous kernel
   bool ends_settled = false;  // whether `ends` is older than the previous kernel
+
+  int stripe = 1 << 30;  // about how many columns all the groups should finish before any goes on
 };
 
 }  // namespace moefuse

@@ -1,19 +1,16 @@
 // Grouped products: libtorch's matmul on each group, in fp32 or fp64, and then the epilogue row by row.
+#include "cpu/product.h"
+
 #include <algorithm>
 #include <array>
 #include <functional>
 
-#include "cpu/loops.h"
 #include "cpu/steps.h"
 
 namespace moefuse::cpu {
 namespace {
 
-using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
-
-template <class T>
-constexpr ScalarType kRealType = std::is_same_v<T, double> ? ScalarType::Double : ScalarType::Float;
 
 // A range along one of an operand's axes.
 struct Axis {
@@ -47,14 +44,6 @@ Tensor real_matrix(const T* data, const Axis& down, const Axis& across) {
   return matrix;
 }
 
-// Unlike matmul, the overload with an output pays no heed to autocast.
-void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b) {
-  using torch::stable::detail::from;
-  std::array<StableIValue, 3> stack = {from(a), from(b), from(out)};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::mm", "out", stack.data(), TORCH_ABI_VERSION));
-  torch::stable::detail::to<Tensor>(stack[0]);  // owns a reference
-}
-
 template <class T>
 Tensor sums_of(const Product& product, int group, Range rows, Range depth) {
   const int columns = product.columns.count;
@@ -82,8 +71,13 @@ void add_extension(const Tensor& sums, const Product& product, int group, Range 
   std::transform(first, first + sums.numel(), static_cast<const Real<T>*>(terms.data_ptr()), first, std::plus());
 }
 
-template <class T, class Op>
-void run_group(const Product& product, const Op& op, int group, Range rows, Range depth) {
+template <class T>
+Tensor sums_of(const QuantizedProduct& product, int group, Range rows, Range depth) {
+  return depth.size() > 0 ? quantized_sums(product, group, rows) : sums_of<T>(Product(product), group, rows, depth);
+}
+
+template <class T, class AnyProduct, class Op>
+void run_group(const AnyProduct& product, const Op& op, int group, Range rows, Range depth) {
   using Value = typename Op::Value;
   if (rows.size() == 0) return;
   const Columns columns = product.columns;
@@ -93,7 +87,7 @@ void run_group(const Product& product, const Op& op, int group, Range rows, Rang
   const bool has_bias = product.bias && group < product.groups;
   const T* bias = has_bias ? static_cast<const T*>(product.bias) + int64_t{group} * columns.count : nullptr;
 
-  in_parallel(rows.size(), columns.count, [&](int64_t line) {
+  const auto finish = [&](int64_t line) {
     for (int slice = 0; slice < columns.computed(); slice += Op::kSlabs * kSlab) {
       const auto values = [&](int offset) {
         const int column = std::min(columns.stored(slice + offset), columns.count - 1);  // The rest is ignored.
@@ -104,11 +98,13 @@ void run_group(const Product& product, const Op& op, int group, Range rows, Rang
       for (int offset = 0; offset < kSlab; ++offset) sum += apply_directly(op, corner, offset, values);
       if constexpr (Op::kSumsRows) op.put_sum(op.locate(corner), {0, 0, 0, true}, sum);
     }
-  });
+  };
+  if (!Op::kScatters) return in_parallel(rows.size(), columns.count, finish);
+  for (int line = 0; line < rows.size(); ++line) finish(line);
 }
 
-template <class T, class Op>
-void run_groups(const Product& product, const Op& op) {
+template <class T, class AnyProduct, class Op>
+void run_groups(const AnyProduct& product, const Op& op) {
   const Range all_rows = {0, product.rows}, all_depth = {0, product.depth};
   const bool by_rows = product.split == Split::kRows, by_depth = product.split == Split::kDepth;
   std::vector<Range> ranges;
@@ -126,6 +122,14 @@ void run_groups(const Product& product, const Op& op) {
 
 }  // namespace
 
+// Unlike matmul, the overload with an output pays no heed to autocast.
+void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b) {
+  using torch::stable::detail::from;
+  std::array<StableIValue, 3> stack = {from(a), from(b), from(out)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::mm", "out", stack.data(), TORCH_ABI_VERSION));
+  torch::stable::detail::to<Tensor>(stack[0]);  // owns a reference
+}
+
 template <class Epilogue>
 void run(const Product& product, const Epilogue& epilogue) {
   with_type(product.dtype, [&](auto type) {
@@ -134,9 +138,22 @@ void run(const Product& product, const Epilogue& epilogue) {
   });
 }
 
+template <class Epilogue>
+void run(const QuantizedProduct& product, const Epilogue& epilogue) {
+  with_type(product.dtype, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (sizeof(T) < 8) run_groups<T>(product, typename Epilogue::template Op<T>(epilogue));
+  });
+}
+
+template void run(const QuantizedProduct&, const Store&);
+template void run(const QuantizedProduct&, const Activate&);
+template void run(const QuantizedProduct&, const ActivateGrad&);
+template void run(const QuantizedProduct&, const Finalize&);
 template void run(const Product&, const Store&);
 template void run(const Product&, const Addmm&);
 template void run(const Product&, const Activate&);
 template void run(const Product&, const ActivateGrad&);
+template void run(const Product&, const Finalize&);
 
 }  // namespace moefuse::cpu

@@ -34,11 +34,14 @@ struct Tiling {
   bool align_start = false;
   // All groups finish this many column tiles before any starts the next, so that an output which they all add onto
   // stays in L2. Not for groups that split the depth.
-  int stripe = 1 << 30;
+  int stripe;
 
   Tiling() = default;
   Tiling(const Product& product, int rows, int slabs)
-      : rows(rows), slabs(slabs), column_tiles(ceil_div(product.columns.computed(), slabs * kSlab)) {}
+      : rows(rows),
+        slabs(slabs),
+        column_tiles(ceil_div(product.columns.computed(), slabs * kSlab)),
+        stripe(std::max(product.stripe / (slabs * kSlab), 1)) {}
 
   // An upper bound.
   int64_t most_tiles(const Product& product) const {

@@ -25,22 +25,21 @@ constexpr NamedActivation kActivations[] = {
     {"relu2", Curve::kReluSquared, false},
 };
 
-Activation<double> parse_activation(const LayerArguments& arguments) {
-  const double limit = arguments.limit.value_or(std::numeric_limits<double>::infinity());
+}  // namespace
+
+Activation<double> parse_activation(const std::string& name, std::optional<double> any_limit, double alpha) {
+  const double limit = any_limit.value_or(std::numeric_limits<double>::infinity());
   for (const NamedActivation& named : kActivations) {
-    if (arguments.activation != named.name) continue;
+    if (name != named.name) continue;
     MOEFUSE_REQUIRE(limit >= 0, "limit must be None or at least 0, but is ", limit);
-    MOEFUSE_REQUIRE(named.gated || !arguments.limit, "limit needs a gated activation, but activation is '", named.name,
-                    "'");
-    MOEFUSE_REQUIRE(!named.oai || std::isfinite(arguments.alpha), "alpha must be finite, but is ", arguments.alpha);
-    return {named.curve, named.gated, named.oai ? arguments.alpha : 1, named.oai ? 1.0 : 0.0, limit};
+    MOEFUSE_REQUIRE(named.gated || !any_limit, "limit needs a gated activation, but activation is '", named.name, "'");
+    MOEFUSE_REQUIRE(!named.oai || std::isfinite(alpha), "alpha must be finite, but is ", alpha);
+    return {named.curve, named.gated, named.oai ? alpha : 1, named.oai ? 1.0 : 0.0, limit};
   }
   std::string names;
   for (const NamedActivation& named : kActivations) names += (names.empty() ? "" : ", ") + std::string(named.name);
-  fail("activation must be one of ", names, ", but is '", arguments.activation, "'");
+  fail("activation must be one of ", names, ", but is '", name, "'");
 }
-
-}  // namespace
 
 void check_slots(const char* name, const Tensor& tensor, const Tensor& x) {
   MOEFUSE_REQUIRE(x.dim() >= 1, "x must have shape [..., H], but has no axes");
@@ -56,7 +55,7 @@ void check_slots(const char* name, const Tensor& tensor, const Tensor& x) {
 Layer::Layer(const LayerArguments& arguments) {
   const auto& [x, expert_weights, gate_up, down, gate_up_bias, down_bias, name, interleaved, limit, alpha, autocast,
                gate_up_lora, down_lora] = arguments;
-  const Activation<double> activation = parse_activation(arguments);
+  const Activation<double> activation = parse_activation(name, limit, alpha);
   const Argument anchor("x", x);
   anchor.is_computable();
   Argument("expert_weights", expert_weights).is_float();

@@ -56,6 +56,8 @@ class Layer {
   bool casts_;
 };
 
+Activation<double> parse_activation(const std::string& name, std::optional<double> limit, double alpha);
+
 // Checks the shape of a tensor with a value for each slot.
 void check_slots(const char* name, const Tensor& tensor, const Tensor& x);
 

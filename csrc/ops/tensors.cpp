@@ -42,15 +42,16 @@ Tensor filled_from(const Tensor& source, Tensor copy) {
 
 bool starts_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data_ptr()) % kAlignment == 0; }
 
-// Only the tuned kernel has demands beyond one contiguous axis.
-bool needs_alignment(const Tensor& tensor, ScalarType type) {
-  return tensor.is_cuda() && (type == ScalarType::BFloat16 || type == ScalarType::Half);
+// In elements. Only the tuned kernels have demands beyond one contiguous axis.
+int alignment(const Tensor& tensor, ScalarType type) {
+  if (!tensor.is_cuda() || type == ScalarType::Float) return 1;
+  return kAlignment / (type == ScalarType::Char ? 1 : type == ScalarType::Int ? 4 : 2);
 }
 
 Tensor as_operand(const Tensor& tensor, ScalarType type, bool transposed) {
   const int64_t rank = tensor.dim();
   const int64_t step = tensor.stride(rank - (transposed ? 2 : 1)), line = tensor.stride(rank - (transposed ? 1 : 2));
-  const int multiple = needs_alignment(tensor, type) ? kAlignment / 2 : 1;
+  const int multiple = alignment(tensor, type);
   const auto regular = [&](int64_t stride) { return stride > 0 && stride % multiple == 0; };
   const bool will_do = tensor.scalar_type() == type && step == 1 && regular(line) && line <= kMaxWidth &&
                        (rank == 2 || tensor.size(0) <= 1 || regular(tensor.stride(0))) &&

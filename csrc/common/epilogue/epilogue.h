@@ -60,6 +60,9 @@ struct EpilogueOp {
   // If set, `apply` returns a term, and `put_sum(cursor, visit, sum)` gets the total over a row of a slice.
   static constexpr bool kSumsRows = false;
 
+  // If set, different rows may add onto the same place.
+  static constexpr bool kScatters = false;
+
   const Arguments& args;
 
   MOEFUSE_INLINE explicit EpilogueOp(const Arguments& arguments) : args(arguments) {}

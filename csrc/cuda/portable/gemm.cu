@@ -41,6 +41,26 @@ __device__ float read(const Operand& operand, int group, int outer, int depth) {
 
 __device__ int place(int thread, int i) { return i / kRun * kSlab + thread * kRun + i % kRun; }
 
+template <class R>
+__device__ void multiply_panels(const Shared& shared, R (&sums)[2 * kRun][2 * kRun]) {
+  __syncthreads();
+#pragma unroll 4
+  for (int depth = 0; depth < kDepth; ++depth) {
+    R a[2 * kRun], b[2 * kRun];
+#pragma unroll
+    for (int i = 0; i < 2 * kRun; ++i) {
+      a[i] = shared.operands[0][depth][place(threadIdx.x / kThreadsAcross, i)];
+      b[i] = shared.operands[1][depth][place(threadIdx.x % kThreadsAcross, i)];
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kRun; ++i) {
+#pragma unroll
+      for (int j = 0; j < 2 * kRun; ++j) sums[i][j] += a[i] * b[j];
+    }
+  }
+  __syncthreads();
+}
+
 // Adds to the sums over the product's own depth, or over its extension.
 template <class T>
 __device__ void multiply_part(Shared& shared, const Product& product, const Tile& tile, bool extends, Sums& sums) {
@@ -62,22 +82,7 @@ __device__ void multiply_part(Shared& shared, const Product& product, const Tile
       if (column >= product.columns.count || inner >= end - depth0) return 0.f;
       return read<T>(right, tile.group, column, depth0 + inner);
     });
-    __syncthreads();
-#pragma unroll 4
-    for (int depth = 0; depth < kDepth; ++depth) {
-      float a[2 * kRun], b[2 * kRun];
-#pragma unroll
-      for (int i = 0; i < 2 * kRun; ++i) {
-        a[i] = shared.operands[0][depth][place(threadIdx.x / kThreadsAcross, i)];
-        b[i] = shared.operands[1][depth][place(threadIdx.x % kThreadsAcross, i)];
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * kRun; ++i) {
-#pragma unroll
-        for (int j = 0; j < 2 * kRun; ++j) sums[i][j] += a[i] * b[j];
-      }
-    }
-    __syncthreads();
+    multiply_panels(shared, sums);
   }
 }
 
@@ -86,6 +91,31 @@ __device__ void multiply_tile(Shared& shared, const Product& product, const Tile
   const int parts = product.extension.depth > 0 && tile.group < product.groups ? 2 : 1;
 #pragma unroll 1
   for (int part = 0; part < parts; ++part) multiply_part<T>(shared, product, tile, part == 1, sums);
+}
+
+template <class T>
+__device__ void multiply_tile(Shared& shared, const QuantizedProduct& product, const Tile& tile, Sums& sums) {
+  const auto add_products = [&](auto& totals) {
+    for (int depth0 = 0; depth0 < tile.depth_end; depth0 += kDepth) {
+      load_panel(shared.operands[0], product.a, [&](int outer, int inner) {
+        const int row = tile.row0 + outer, depth = depth0 + inner;
+        return row < tile.row_end && depth < tile.depth_end ? product.input<T, float>(row, depth) : 0.f;
+      });
+      load_panel(shared.operands[1], {nullptr, 0, 0, product.transposed}, [&](int outer, int inner) {
+        const int column = tile.column0 + outer, depth = depth0 + inner;
+        return column < product.columns.count && depth < tile.depth_end
+                   ? product.weight<float>(tile.group, depth, column)
+                   : 0.f;
+      });
+      multiply_panels(shared, totals);
+    }
+  };
+  if (!product.integer) return add_products(sums);
+  double exact[2 * kRun][2 * kRun] = {};  // Sums of integers outgrow fp32.
+  add_products(exact);
+#pragma unroll
+  for (int i = 0; i < 4 * kRun * kRun; ++i)
+    sums[i / (2 * kRun)][i % (2 * kRun)] = exact[i / (2 * kRun)][i % (2 * kRun)];
 }
 
 // Hands the rows in shared memory to the epilogue, one to a warp.
@@ -114,8 +144,8 @@ __device__ void finish_rows(const Shared& shared, const Product& product, const 
   }
 }
 
-template <class T, class Epilogue>
-__global__ __launch_bounds__(kThreads, 1) void grouped_gemm(const __grid_constant__ Product product,
+template <class T, class AnyProduct, class Epilogue>
+__global__ __launch_bounds__(kThreads, 1) void grouped_gemm(const __grid_constant__ AnyProduct product,
                                                             const __grid_constant__ Tiling tiling,
                                                             const __grid_constant__ Epilogue epilogue) {
   __shared__ Shared shared;
@@ -148,20 +178,25 @@ __global__ __launch_bounds__(kThreads, 1) void grouped_gemm(const __grid_constan
 
 }  // namespace
 
-template <class Epilogue>
-void multiply(Context& context, const Product& product, const Epilogue& epilogue) {
+template <class AnyProduct, class Epilogue>
+void multiply(Context& context, const AnyProduct& product, const Epilogue& epilogue) {
   // Plenty of CTAs let the hardware balance the tiles; a limit keeps each one's look at the groups worth its while.
   const Tiling tiling(product, kTileRows, kSlabs);
   const int64_t ctas = std::min<int64_t>(tiling.most_tiles(product), 16 * context.gpu().multiprocessors);
   const Shape shape = {dim3(ctas), kThreads};
   with_cuda_type(product.dtype, [&](auto type) {
-    launch(context, shape, grouped_gemm<decltype(type), Epilogue>, product, tiling, epilogue);
+    launch(context, shape, grouped_gemm<decltype(type), AnyProduct, Epilogue>, product, tiling, epilogue);
   });
 }
 
+template void multiply(Context&, const QuantizedProduct&, const Store&);
+template void multiply(Context&, const QuantizedProduct&, const Activate&);
+template void multiply(Context&, const QuantizedProduct&, const ActivateGrad&);
+template void multiply(Context&, const QuantizedProduct&, const Finalize&);
 template void multiply(Context&, const Product&, const Store&);
 template void multiply(Context&, const Product&, const Addmm&);
 template void multiply(Context&, const Product&, const Activate&);
 template void multiply(Context&, const Product&, const ActivateGrad&);
+template void multiply(Context&, const Product&, const Finalize&);
 
 }  // namespace moefuse::cuda::portable

@@ -5,7 +5,8 @@
 
 namespace moefuse::cuda::portable {
 
-template <class Epilogue>
-void multiply(Context& context, const Product& product, const Epilogue& epilogue);
+// For a Product or a QuantizedProduct.
+template <class AnyProduct, class Epilogue>
+void multiply(Context& context, const AnyProduct& product, const Epilogue& epilogue);
 
 }  // namespace moefuse::cuda::portable

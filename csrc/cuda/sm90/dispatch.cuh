@@ -34,7 +34,7 @@ void with_major(const Operand& operand, Body&& body) {
   body(std::integral_constant<Major, Major::kOuter>{});
 }
 
-// For epilogues whose A is always gathered rows.
+// For epilogues whose A always lies row by row.
 template <class Epilogue>
 void multiply_rows(Context& context, const Product& product, const Epilogue& epilogue) {
   with_half_type(product.dtype, [&](auto type) {

@@ -12,5 +12,6 @@ void multiply(Context& context, const Product& product, const Store& epilogue);
 void multiply(Context& context, const Product& product, const Addmm& epilogue);
 void multiply(Context& context, const Product& product, const Activate& epilogue);
 void multiply(Context& context, const Product& product, const ActivateGrad& epilogue);
+void multiply(Context& context, const Product& product, const Finalize& epilogue);
 
 }  // namespace moefuse::cuda::sm90

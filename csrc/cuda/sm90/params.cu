@@ -1,9 +1,8 @@
 // The host's decisions for one launch: tensor maps, tile width, grid, and how tiles are dealt.
-#include <cudaTypedefs.h>
-
 #include "common/overrides.h"
 #include "cuda/sm90/gemm.h"
 #include "cuda/sm90/params.cuh"
+#include "cuda/sm90/tensor_map.cuh"
 
 namespace moefuse::cuda::sm90 {
 namespace {
@@ -27,43 +26,16 @@ bool can_extend(const Product& product) {
                         major_of(product.a) == Major::kDepth && major_of(b) == major_of(product.b));
 }
 
-// Through the runtime, so that the library does not link to the driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  const auto status = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-#else
-  const auto status = cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-  check(status, "looking up the tensor map encoder");
-  if (!function) throw std::runtime_error("moefuse: this NVIDIA driver is too old to have tensor maps");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
 // A map is a stack of layers, from which TMA copies slabs and reads zeros wherever a slab sticks out.
 //
 // Ordinarily a layer is one group's matrix. With `windows`, layer i is the 64 lines from line i on. A slab that starts
 // p lines above such a layer holds p lines of zeros and then the first lines of a group, wherever that group begins.
 CUtensorMap make_map(const Operand& operand, int outer, int depth, int groups, bool windows) {
   const bool by_depth = major_of(operand) == Major::kDepth;
-  const cuuint64_t stride = line_stride(operand) * kElementBytes;
-  cuuint64_t sizes[] = {cuuint64_t(by_depth ? depth : outer), cuuint64_t(by_depth ? outer : depth), cuuint64_t(groups)};
-  cuuint64_t strides[] = {stride, groups > 1 ? operand.group_stride * kElementBytes : stride};
-  if (windows) {
-    sizes[2] = sizes[1];
-    sizes[1] = kSlab;
-  }
-  const cuuint32_t box[] = {kSlab, kSlab, 1}, steps[] = {1, 1, 1};
-
-  static const auto encode = find_encoder();
-  CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(operand.data), sizes,
-                                 strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("moefuse: the driver refused a tensor map, with error " + std::to_string(status));
-  }
-  return map;
+  const int64_t stride = line_stride(operand) * kElementBytes, width = by_depth ? depth : outer,
+                lines = by_depth ? outer : depth;
+  return tensor_map<3>(operand.data, kElementBytes, {width, windows ? kSlab : lines, windows ? lines : groups},
+                       {stride, groups > 1 ? operand.group_stride * kElementBytes : stride}, {kSlab, kSlab}, true);
 }
 
 // So few that the time goes to reading B.

@@ -1,0 +1,10 @@
+#include "cuda/sm90/quantized/kernel.cuh"
+
+namespace moefuse::cuda::sm90::quantized {
+
+void multiply_transposed(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue) {
+  if (product.dtype == DType::kBFloat16) return launch_loop<WholeDepth<BFloat16, true>>(context, product, epilogue);
+  launch_loop<WholeDepth<Float16, true>>(context, product, epilogue);
+}
+
+}  // namespace moefuse::cuda::sm90::quantized

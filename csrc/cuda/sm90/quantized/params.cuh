@@ -1,0 +1,26 @@
+// A launch's parameters.
+#pragma once
+
+#include "cuda/sm90/quantized/gemm.h"
+#include "cuda/sm90/quantized/pipeline.cuh"
+
+namespace moefuse::cuda::sm90::quantized {
+
+struct Launch {
+  Params params;
+  Shape shape;
+};
+
+// Whether a scale for each column, applied to the finished sums, is all that the weights need.
+inline bool scales_last(const QuantizedProduct& product) {
+  return !product.transposed && !product.w.offset && product.w.spans == 1;
+}
+
+Launch prepare(Context& context, const QuantizedProduct& product, int most_rows);
+
+// Each has a file of its own, so that they compile side by side.
+void multiply_integers(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
+void multiply_halves(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
+void multiply_transposed(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
+
+}  // namespace moefuse::cuda::sm90::quantized
