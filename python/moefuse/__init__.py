@@ -3,9 +3,10 @@
 import importlib
 from types import ModuleType
 
-from moefuse import compat, integrations, layouts, lora, nn, reference
+from moefuse import compat, integrations, layouts, lora, nn, quant, reference
 from moefuse._addmm import grouped_addmm, grouped_addmm_
 from moefuse._experts import moe_experts
+from moefuse._finalize import grouped_matmul_finalize_routing
 from moefuse._grouped import grouped_mm
 from moefuse._route import route
 from moefuse._router_losses import balance_loss, z_loss
@@ -16,12 +17,14 @@ __all__ = [
     "compat",
     "grouped_addmm",
     "grouped_addmm_",
+    "grouped_matmul_finalize_routing",
     "grouped_mm",
     "integrations",
     "layouts",
     "lora",
     "moe_experts",
     "nn",
+    "quant",
     "reference",
     "route",
     "softmax_grad",

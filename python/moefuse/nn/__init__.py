@@ -2,6 +2,7 @@
 
 from moefuse.nn.experts import Experts
 from moefuse.nn.moe import MoE
+from moefuse.nn.quantized import QuantizedExperts, quantize_experts
 from moefuse.nn.router import Router
 
-__all__ = ["Experts", "MoE", "Router"]
+__all__ = ["Experts", "MoE", "QuantizedExperts", "Router", "quantize_experts"]

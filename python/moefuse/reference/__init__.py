@@ -5,6 +5,7 @@ host, and they leave the checking of arguments to PyTorch.
 """
 
 from ._experts import moe_experts
+from ._finalize import grouped_matmul_finalize_routing
 from ._grouped import grouped_addmm, grouped_addmm_, grouped_mm
 from ._router import balance_loss, route, z_loss
 from ._softmax_grad import softmax_grad, softmax_grad_front
@@ -13,6 +14,7 @@ __all__ = [
     "balance_loss",
     "grouped_addmm",
     "grouped_addmm_",
+    "grouped_matmul_finalize_routing",
     "grouped_mm",
     "moe_experts",
     "route",
