@@ -146,3 +146,11 @@ def test_the_addmm_suite(run):
     for records in results.values():
         assert records["moefuse"]["error"] < records["composed"]["error"] < 1e-2
         assert records["moefuse"]["speed"] > 0
+
+
+def test_every_mode_of_the_finalising_product_is_right_and_timed(run):
+    status, results = run("finalize")
+    assert status == 0
+    assert len(results) == 7
+    assert all(records["moefuse"]["speed"] > 0 and records["moefuse"]["share"] > 0 for records in results.values())
+    assert results["w8a8/24"]["_int_mm"]["ms"] > 0

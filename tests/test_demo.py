@@ -1,4 +1,4 @@
-"""examples/train_lm.py, at a size that takes seconds."""
+"""The examples, at a size that takes seconds."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 pytest.importorskip("transformers")
+import quantize_lm
 import train_lm
 
 
@@ -65,3 +66,15 @@ def test_bad_arguments_are_named(tmp_path, monkeypatch, capsys, arguments, messa
     with pytest.raises(SystemExit):
         train_lm.main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_quantised_forms_are_smaller_and_nearly_as_good(device, capsys, monkeypatch):
+    monkeypatch.setitem(quantize_lm.FORMS["W4A16"], "group_size", 32)
+    quantize_lm.main(["--steps", "20", "--device", device])
+    rows = {
+        name: (float(loss), float(size))
+        for name, loss, size in map(str.split, capsys.readouterr().out.splitlines()[-4:])
+    }
+    assert rows["bf16"][0] < 4.5
+    assert [loss for loss, _ in rows.values()] == pytest.approx([rows["bf16"][0]] * 4, rel=0.02)
+    assert rows["bf16"][1] > rows["W8A8"][1] > rows["W4A8"][1]

@@ -19,10 +19,11 @@ from support import (
     raises_naming,
     reordered,
 )
+from support_finalize import finalize_case
 from support_router import ROUTER_OPERATORS, router_case
 
 
-@pytest.fixture(params=["moe_experts", "lora", *FORMS, "addmm", *ROUTER_OPERATORS])
+@pytest.fixture(params=["moe_experts", "lora", *FORMS, "addmm", "finalize", *ROUTER_OPERATORS])
 def build(request):
     """Makes a call of each operator in turn. Calls with the same `rows` differ in values and groups, not in shapes."""
 
@@ -38,6 +39,8 @@ def build(request):
         *sizes, spare = torch.tensor([0, *sorted(torch.randint(rows, (5,)).tolist()), rows]).diff().tolist()
         if request.param == "addmm":
             return addmm_case(device, "ragged_m", dtype, source_type=dtype, sizes=sizes, spare=spare, k=width)
+        if request.param == "finalize":
+            return finalize_case(device, dtype, sizes=sizes, spare=spare, k=width)
         m = rows if request.param == "batched" else 40
         return grouped_case(device, request.param, dtype, sizes=sizes, spare=spare, m=m, k=width, bias=True)
 
