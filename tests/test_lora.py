@@ -80,6 +80,15 @@ def test_compiles_whole(device):
     assert torch.equal(compiled(*inputs), adapted(*inputs))
 
 
+def test_a_whole_moe_layer(device):
+    moe, x = nn.MoE(H, I, E, K, shared_intermediate_size=16, device=device), torch.randn(T, H, device=device)
+    want = moe(x)
+    lora.add_adapters(moe, 4)
+    assert_close(moe(x), want, TOLERANCE[torch.float32])
+    randomise(moe)(x).square().sum().backward()
+    assert [p.grad.any() for p in moe.parameters() if p.requires_grad] == [True] * 8
+
+
 def test_shared_experts_share_their_adapters():
     model = two_layers("cpu")
     model["two"] = model["one"]
