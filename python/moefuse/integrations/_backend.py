@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from moefuse._experts import moe_experts
+from moefuse._grouped import grouped_mm
+from moefuse._unfused import Product, unfused_experts
 from moefuse.integrations._gating import recognise_gating
-from moefuse.integrations._unfused import unfused_experts
 
 
 def experts_forward(
@@ -32,12 +33,17 @@ def experts_forward(
     if gating is None:
         _warn_unfused(type(module).__name__)
         activate = module._apply_gate if module.has_gate else module.act_fn
-        out = unfused_experts(x, top_k_index, top_k_weights, up, down, up_bias, down_bias, activate, **lora)
+        products = _product(up, up_bias), _product(down, down_bias)
+        out = unfused_experts(x, top_k_index, top_k_weights, up.shape[0], *products, activate, **lora)
     else:
         out = moe_experts(
             x, top_k_index, top_k_weights, up, down, gate_up_bias=up_bias, down_bias=down_bias, **gating, **lora
         )
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+
+
+def _product(weights: Tensor, bias: Tensor | None) -> Product:
+    return lambda rows, ends: grouped_mm(rows, weights.mT, offs=ends, bias=bias)
 
 
 def _cast_like(operand: Any, weight: Tensor) -> Any:

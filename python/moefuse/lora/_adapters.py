@@ -44,7 +44,7 @@ class LoraExperts(torch.nn.Module):
     """Freezes a module of experts, and is called in its place with a low-rank adapter on each of its `targets`.
 
     Args:
-        base_layer: a `moefuse.nn.Experts`, or the experts of a Transformers model that uses moefuse's backend.
+        base_layer: `moefuse.nn.Experts` or `QuantizedExperts`, or a Transformers model's experts on moefuse's backend.
         rank: of each expert's adapter.
         alpha: an adapter adds `alpha / rank * b @ a` to its weights. By default it equals `rank`.
         targets: "gate_up", "down" or both.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moefuse.nn.experts import Experts
+from moefuse.nn.quantized import QuantizedExperts
 
 #: The stacks of weights that can have an adapter, as `moe_experts` names them.
 ROLES = ("gate_up", "down")
@@ -26,6 +27,8 @@ def projections_of(module: Any) -> dict[str, Projection]:
     """The module's stacks by attribute, in the order of its parameters. Empty unless it is a module of experts."""
     if isinstance(module, Experts):
         return _describe(module, "gate_up_proj", transposed=False)
+    if isinstance(module, QuantizedExperts):
+        return {name: _describe_quantized(module, name) for name in module._float_names}
     if not all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate", "config")):
         return {}
     if (backend := module.config._experts_implementation) != "moefuse":
@@ -48,3 +51,11 @@ def _describe(module: torch.nn.Module, up_name: str, transposed: bool) -> dict[s
             experts, outputs, inputs = (weights.mT if transposed else weights).shape
             found[name] = Projection(roles[name], experts, outputs, inputs, weights.device, weights.dtype)
     return found
+
+
+def _describe_quantized(module: QuantizedExperts, name: str) -> Projection:
+    if name == "down_proj":
+        role, scale, inputs = "down", module.down_proj_scale, module.intermediate_size
+    else:
+        role, scale, inputs = "gate_up", module.gate_up_proj_scale, module.hidden_size
+    return Projection(role, module.num_experts, scale.shape[2], inputs, scale.device, torch.float32)

@@ -9,6 +9,7 @@ from moefuse import quant
 from moefuse._experts import ACTIVATIONS
 from moefuse._library import autocast_type, cast_type, require_tensors
 from moefuse._quantized_experts import quantized_experts
+from moefuse.nn._quantized_lora import adapted_forward
 from moefuse.nn.experts import Experts
 
 FORMAT_VERSION = 1
@@ -56,6 +57,9 @@ class QuantizedExperts(torch.nn.Module):
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.bits, self.group_size, self.activation_bits = bits, group_size, activation_bits
         self.activation, self.limit, self.alpha = activation, limit, alpha
+        # Adapters follow the float experts, so that they can be moved between the two.
+        self._float_names: tuple[str, ...] = _WEIGHTS
+        self._float_in_halves = ACTIVATIONS[activation]
 
         for name in _WEIGHTS:
             _, width, depth = getattr(model, name).shape
@@ -80,6 +84,8 @@ class QuantizedExperts(torch.nn.Module):
         in_halves = not options.pop("interleaved", False) and ACTIVATIONS[options["activation"]]
         sizes = (len(down), down.shape[1], down.shape[2])
         module = cls(*sizes, bits, group_size, activation_bits, **options, device="meta")
+        module._float_names = tuple(name for name, _ in experts.named_parameters() if not name.endswith("_bias"))
+        module._float_in_halves = in_halves
         for name, weight, bias in zip(_WEIGHTS, (gate_up, down), biases, strict=True):
             columns = torch.arange(weight.shape[1], device=weight.device)
             if in_halves and name == "gate_up_proj":
@@ -92,10 +98,19 @@ class QuantizedExperts(torch.nn.Module):
         return module.train(experts.training)
 
     def forward(
-        self, x: Tensor, ids: Tensor, weights: Tensor, *, shared: Tensor | None = None, shared_weight: float = 1.0
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *,
+        shared: Tensor | None = None,
+        shared_weight: float = 1.0,
+        **lora: Tensor,
     ) -> Tensor:
         """Send each token of x [..., H] to its experts `ids` [..., k], and sum their outputs by `weights` [..., k]."""
         require_tensors(x=x, ids=ids, weights=weights)
+        if lora:
+            return adapted_forward(self, x, ids, weights, shared, shared_weight, **lora)
         keep_h = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad) and self.activation_bits == 16
         out: Tensor = quantized_experts(
             x.to(cast_type(x, autocast_type(x))),
@@ -149,8 +164,8 @@ class QuantizedExperts(torch.nn.Module):
 class _TransformersExperts(QuantizedExperts):
     """Takes the arguments, and gives the type, that a Transformers model expects of its experts."""
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **lora: Any) -> Tensor:  # type: ignore[override]
+        return super().forward(hidden_states, top_k_index, top_k_weights, **lora).to(hidden_states.dtype)
 
 
 def quantize_experts(

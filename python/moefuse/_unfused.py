@@ -1,4 +1,4 @@
-"""The experts layer around an arbitrary activation: sort, two grouped products, weighted sum."""
+"""The experts layer around any activation and any products: sort, two grouped products, weighted sum."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +9,17 @@ from torch import Tensor
 from moefuse._experts import pad_rank
 from moefuse._grouped import grouped_mm
 
+#: Multiplies sorted rows by their experts' weights, given where each expert's rows end.
+Product = Callable[[Tensor, Tensor], Tensor]
+
 
 def unfused_experts(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    up: Tensor,
-    down: Tensor,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
+    experts: int,
+    up: Product,
+    down: Product,
     activate: Callable[[Tensor], Tensor],
     gate_up_lora_a: Tensor | None = None,
     gate_up_lora_b: Tensor | None = None,
@@ -30,27 +32,25 @@ def unfused_experts(
             f"expert_ids and expert_weights must both be [..., k] for x {list(x.shape)}, "
             f"got {list(expert_ids.shape)} and {list(expert_weights.shape)}"
         )
-    experts, k = up.shape[0], expert_ids.shape[-1]
+    k = expert_ids.shape[-1]
 
-    # Skipped slots sort behind the last group, where grouped_mm reads nothing and writes zeros.
+    # Skipped slots sort behind the last group, where the products read nothing and write zeros.
     skipped = (expert_ids < 0) | (expert_ids >= experts)
     expert_of_row, slot_of_row = expert_ids.masked_fill(skipped, experts).flatten().sort(stable=True)
     row_of_slot = slot_of_row.argsort()
     ends = torch.searchsorted(expert_of_row, torch.arange(experts, device=x.device), right=True)
 
     rows = _Spread.apply(x.flatten(0, -2), slot_of_row, row_of_slot, k)
-    h = _project(rows, ends, up, up_bias, gate_up_lora_a, gate_up_lora_b)
-    rows = _project(activate(h).to(h.dtype), ends, down, down_bias, down_lora_a, down_lora_b)
+    h = _project(rows, ends, up, gate_up_lora_a, gate_up_lora_b)
+    rows = _project(activate(h).to(h.dtype), ends, down, down_lora_a, down_lora_b)
     slots = _Spread.apply(rows, row_of_slot, slot_of_row, 1).unflatten(0, expert_ids.shape)
 
     weights = expert_weights.masked_fill(skipped, 0).to(torch.promote_types(expert_weights.dtype, torch.float32))
     return (slots * weights.unsqueeze(-1)).sum(-2)
 
 
-def _project(
-    rows: Tensor, ends: Tensor, weights: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None
-) -> Tensor:
-    out = grouped_mm(rows, weights.mT, offs=ends, bias=bias)
+def _project(rows: Tensor, ends: Tensor, product: Product, a: Tensor | None, b: Tensor | None) -> Tensor:
+    out = product(rows, ends)
     if a is None or b is None:
         return out
     a, b = pad_rank(a.to(out.dtype), b.to(out.dtype))
