@@ -36,8 +36,9 @@ __device__ __forceinline__ void schedule(Shared& shared, const Params& params) {
     }
     const Tile tile = scheduler.find(ticket, lane_index() % kClusterSize);
     shared.queue.push(position, tile);
-    if (tile.done()) return;
+    if (tile.done()) break;
   }
+  shared.queue.wait_until_read(position);  // for the reason at the end of `load_tiles`
 }
 
 // While the previous kernel ends and the first tile is found, memory would be idle. Have it bring some of B into L2.

@@ -106,6 +106,8 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
       }
     }
   }
+  // The peer's last arrivals can queue behind its results, and must land before this CTA ends.
+  for (int stage = 0; stage < ring.size(); ++stage, ring.advance()) shared.empty[ring.slot()].wait(ring.empty_parity());
 }
 
 }  // namespace moefuse::cuda::sm90

@@ -43,16 +43,15 @@ class StageRing {
  public:
   __device__ explicit StageRing(const Tiling& tiling) : small_(tiling.rows < kTileRows) {}
 
-  __device__ int slot() const { return count_ & last_slot(); }
-  __device__ int previous_slot() const { return (count_ - 1) & last_slot(); }
+  __device__ int size() const { return kStages << small_; }
+  __device__ int slot() const { return count_ & (size() - 1); }
+  __device__ int previous_slot() const { return (count_ - 1) & (size() - 1); }
   __device__ int full_parity() const { return count_ / kStages >> small_ & 1; }
   __device__ int empty_parity() const { return full_parity() ^ 1; }
   __device__ unsigned offset() const { return slot() * (unsigned{sizeof(Stage)} >> small_); }
   __device__ void advance() { ++count_; }
 
  private:
-  __device__ unsigned last_slot() const { return (kStages << small_) - 1; }
-
   const unsigned small_;
   unsigned count_ = 0;
 };
