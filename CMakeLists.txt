@@ -1,0 +1,27 @@
+# Builds libmoefuse.so, which holds no Python. Its sources and flags are those of python/moefuse/_build/recipe.py.
+cmake_minimum_required(VERSION 3.22)
+project(moefuse LANGUAGES CXX)
+
+set(Python_FIND_STRATEGY LOCATION)  # the active environment's, which is the one with PyTorch
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+
+# Configure again when a source file comes or goes, or the recipe changes.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*.cu)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS python/moefuse/_build/recipe.py)
+
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -B -m _build.cmake "${PROJECT_SOURCE_DIR}/csrc" "${PROJECT_BINARY_DIR}/recipe.cmake"
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/python/moefuse"
+  COMMAND_ERROR_IS_FATAL ANY)
+include("${PROJECT_BINARY_DIR}/recipe.cmake")
+
+# Loading the library registers its operators. A program names none of its symbols, so the linker must not drop it.
+target_link_options(moefuse INTERFACE "LINKER:--no-as-needed")
+target_include_directories(moefuse SYSTEM INTERFACE "${MOEFUSE_TORCH_DIR}/include")
+target_link_libraries(moefuse INTERFACE "${MOEFUSE_TORCH_DIR}/lib/libtorch_cpu.so")
+target_compile_features(moefuse INTERFACE cxx_std_17)
+
+if(PROJECT_IS_TOP_LEVEL)
+  add_executable(grouped_mm_example examples/grouped_mm.cpp)
+  target_link_libraries(grouped_mm_example PRIVATE moefuse)
+endif()
