@@ -4,6 +4,11 @@
 #include "common/activation.h"
 #include "common/epilogue/epilogue.h"
 
+// Defined by moefuse.jit for a library whose only activation is a user's own.
+#ifdef MOEFUSE_ACTIVATION
+#include "common/custom_activation.h"
+#endif
+
 namespace moefuse {
 
 struct Hidden {
@@ -31,6 +36,9 @@ struct Hidden {
   // Calls `body` with the activation as a function of (gate, up).
   template <class T, class Body>
   MOEFUSE_INLINE void choose(Body&& body) const {
+#ifdef MOEFUSE_ACTIVATION
+    body(custom_activation<Real<T>>(exact, single));
+#else
     if (plain) {
       body(PlainSwiglu{});
     } else if constexpr (std::is_same_v<T, double>) {
@@ -38,6 +46,7 @@ struct Hidden {
     } else {
       single.choose(body);
     }
+#endif
   }
 
   // The layout, as a constant where the choice of activation settles it.
