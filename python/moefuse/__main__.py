@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import moefuse
-from moefuse import _native
+from moefuse._library import native
 
 TOLERANCE = 1.5e-2  # about twice bfloat16's epsilon
 
@@ -34,7 +34,7 @@ def outcome(layer: Callable[..., Tensor], device: str, dtype: torch.dtype) -> li
 def path_on(device: str) -> str:
     if device == "cpu":
         return "C++ operators"
-    tuned = torch.cuda.get_device_capability(device) == (9, 0) and "9.0a" in _native.cuda_architectures
+    tuned = torch.cuda.get_device_capability(device) == (9, 0) and "9.0a" in native().cuda_architectures
     return "tuned Hopper kernels" if tuned else "portable kernels"
 
 
@@ -63,7 +63,7 @@ def version() -> str:
 
 def main() -> int:
     print(f"moefuse {version()}, torch {torch.__version__}, Python {platform.python_version()}")
-    print(f"CUDA architectures compiled: {' '.join(_native.cuda_architectures) or 'none'}")
+    print(f"CUDA architectures compiled: {' '.join(native().cuda_architectures) or 'none'}")
     devices = {"cpu": "cpu"}
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)

@@ -5,12 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._grouped import operand_gradients
-from moefuse._library import autocast_type, cast_type, is_transposed, publish, require_one_device, require_tensors
+from moefuse._grouped import _grouped_mm, operand_gradients
+from moefuse._library import (
+    Primitive,
+    autocast_type,
+    cast_type,
+    is_transposed,
+    publish,
+    require_one_device,
+    require_tensors,
+)
 
-_grouped_mm = torch.ops.moefuse._grouped_mm.default
-_grouped_addmm = torch.ops.moefuse._grouped_addmm.default
-_grouped_addmm_ = torch.ops.moefuse._grouped_addmm_.default
+_grouped_addmm = Primitive("_grouped_addmm")
+_grouped_addmm_ = Primitive("_grouped_addmm_")
 
 
 def grouped_addmm(
@@ -111,13 +118,13 @@ publish(_add, f"(Tensor source, {_ARGUMENTS}, ScalarType? out_dtype=None) -> Ten
 publish(_add_in_place, f"(Tensor(a!) source, {_ARGUMENTS}) -> Tensor(a!)", name="grouped_addmm_")
 
 
-@torch.library.register_fake("moefuse::_grouped_addmm_")
+@_grouped_addmm_.register_fake
 def _fake_in_place(source: Tensor, a: Tensor, b: Tensor, offs: Tensor | None, *scales: Any) -> None:
     _alpha, row_alpha, _beta, row_beta = scales
     require_one_device(mat_a=a, mat_b=b, source=source, offs=offs, alpha=row_alpha, beta=row_beta)
 
 
-@torch.library.register_fake("moefuse::_grouped_addmm")
+@_grouped_addmm.register_fake
 def _fake_grouped_addmm(source: Tensor, *rest: Any) -> Tensor:
     *arguments, out_dtype = rest
     _fake_in_place(source, *arguments)
@@ -173,4 +180,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return d_source, d_a, d_b, None, None, d_alpha, None, d_beta, None
 
 
-torch.library.register_autograd("moefuse::_grouped_addmm", _differentiate, setup_context=_remember)
+_grouped_addmm.register_autograd(_differentiate, setup_context=_remember)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moefuse._library import (
+    Primitive,
     autocast_type,
     cast_type,
     is_transposed,
@@ -31,9 +32,9 @@ _LEAVES = 10
 # Where the two stacks of weights stand among the inputs of `_experts`.
 _WEIGHTS = {3: "gate_up", 4: "down"}
 
-_experts = torch.ops.moefuse._experts.default
-_experts_backward = torch.ops.moefuse._experts_backward.default
-_experts_backward_into = torch.ops.moefuse._experts_backward_into.default
+_experts = Primitive("_experts")
+_experts_backward = Primitive("_experts_backward")
+_experts_backward_into = Primitive("_experts_backward_into")
 
 
 @accepts_sharded_weights
@@ -114,7 +115,7 @@ publish(
 )
 
 
-@torch.library.register_fake("moefuse::_experts")
+@_experts.register_fake
 def _fake_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     down, gate_up_bias, down_bias, up_a, up_b, down_a, down_b, shared, *_options, autocast, keep_h = rest
     require_one_device(x=x, expert_ids=expert_ids, expert_weights=weights, gate_up=gate_up, down=down, shared=shared)
@@ -131,7 +132,7 @@ def _fake_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tenso
     )
 
 
-@torch.library.register_fake("moefuse::_experts_backward")
+@_experts_backward.register_fake
 def _fake_experts_backward(_grad: Tensor, h: Tensor, _plan: Tensor, _thin: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     leaves, wanted = rest[:_LEAVES], rest[-1]
 
@@ -148,7 +149,7 @@ def _fake_experts_backward(_grad: Tensor, h: Tensor, _plan: Tensor, _thin: Tenso
     return tuple(gradient(position, leaf) for position, leaf in enumerate(leaves))
 
 
-@torch.library.register_fake("moefuse::_experts_backward_into")
+@_experts_backward_into.register_fake
 def _fake_experts_backward_into(gate_up: Tensor | None, down: Tensor | None, grad: Tensor, *rest: Any) -> Any:
     require_one_device(**{"x": grad, "gate_up.main_grad": gate_up, "down.main_grad": down})
     *arguments, wanted = rest
@@ -211,5 +212,5 @@ def _experts_into_main_grad(*inputs: Any) -> Any:
     return _ExpertsIntoMainGrad.apply(*inputs)  # type: ignore[no-untyped-call]
 
 
-torch.library.register_autograd("moefuse::_experts", _differentiate, setup_context=_remember)
-refuse_second_derivative("_experts_backward", "moe_experts")
+_experts.register_autograd(_differentiate, setup_context=_remember)
+refuse_second_derivative(_experts_backward, "moe_experts")

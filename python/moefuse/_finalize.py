@@ -7,13 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moefuse._library import autocast_type, cast_type, is_transposed, publish, require_one_device, require_tensors
+from moefuse._library import (
+    Primitive,
+    autocast_type,
+    cast_type,
+    is_transposed,
+    publish,
+    require_one_device,
+    require_tensors,
+)
 from moefuse.layouts import from_nz
 
 _Factors = tuple[Tensor | None, Tensor | None]
 
-_finalize = torch.ops.moefuse._finalize.default
-_finalize_backward = torch.ops.moefuse._finalize_backward.default
+_finalize = Primitive("_finalize")
+_finalize_backward = Primitive("_finalize_backward")
 
 
 def grouped_matmul_finalize_routing(
@@ -141,7 +149,7 @@ def _sum_type(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-@torch.library.register_fake("moefuse::_finalize")
+@_finalize.register_fake
 def _fake_finalize(x: Tensor, w: Tensor, group_list: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     bias, pertoken_scale, shared_input, logit, row_index, _order, scale, offset, width, *_, output_bs = rest
     require_one_device(x=x, w=w, group_list=group_list, bias=bias, pertoken_scale=pertoken_scale)
@@ -152,7 +160,7 @@ def _fake_finalize(x: Tensor, w: Tensor, group_list: Tensor, *rest: Any) -> tupl
     return out, x.new_empty(w.shape[0], dtype=torch.int32)
 
 
-@torch.library.register_fake("moefuse::_finalize_backward")
+@_finalize_backward.register_fake
 def _fake_finalize_backward(grad: Tensor, x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     *_, for_x, for_w, for_bias = rest
     d_w = x.new_empty(0)
@@ -225,5 +233,5 @@ def _refuse_second_derivative(*_arguments: Any) -> NoReturn:
     raise RuntimeError("grouped_matmul_finalize_routing has no second derivative; the one in moefuse.reference has")
 
 
-torch.library.register_autograd("moefuse::_finalize", _differentiate, setup_context=_remember)
-torch.library.register_autograd("moefuse::_finalize_backward", _refuse_second_derivative)
+_finalize.register_autograd(_differentiate, setup_context=_remember)
+_finalize_backward.register_autograd(_refuse_second_derivative)

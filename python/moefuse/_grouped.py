@@ -5,10 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._library import autocast_type, cast_type, is_transposed, publish, require_one_device, require_tensors
+from moefuse._library import (
+    Primitive,
+    autocast_type,
+    cast_type,
+    is_transposed,
+    publish,
+    require_one_device,
+    require_tensors,
+)
 
-_grouped_mm = torch.ops.moefuse._grouped_mm.default
-_group_sum = torch.ops.moefuse._group_sum.default
+_grouped_mm = Primitive("_grouped_mm")
+_group_sum = Primitive("_group_sum")
 
 
 def grouped_mm(
@@ -44,7 +52,7 @@ publish(
 )
 
 
-@torch.library.register_fake("moefuse::_grouped_mm")
+@_grouped_mm.register_fake
 def _fake_grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype | None
 ) -> Tensor:
@@ -55,7 +63,7 @@ def _fake_grouped_mm(
     return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
 
 
-@torch.library.register_fake("moefuse::_group_sum")
+@_group_sum.register_fake
 def _fake_group_sum(rows: Tensor, offs: Tensor, out_dtype: torch.dtype) -> Tensor:
     return rows.new_empty((offs.shape[0], rows.shape[1]), dtype=out_dtype)
 
@@ -104,5 +112,5 @@ def _differentiate_sum(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _grouped_mm(grad.new_ones(ctx.height, 1), grad.unsqueeze(1), offs, None, None), None, None
 
 
-torch.library.register_autograd("moefuse::_grouped_mm", _differentiate_product, setup_context=_remember_product)
-torch.library.register_autograd("moefuse::_group_sum", _differentiate_sum, setup_context=_remember_sum)
+_grouped_mm.register_autograd(_differentiate_product, setup_context=_remember_product)
+_group_sum.register_autograd(_differentiate_sum, setup_context=_remember_sum)

@@ -1,17 +1,88 @@
-"""Loads the compiled operators, and helps to register their Python side."""
+"""Loads the compiled operators, and helps to register their Python side.
 
+Importing needs no compiled library, and `jit` may bring one later, each under an operator namespace of its own. So the
+rest of the package reaches compiled code only through `Primitive` and `native`.
+"""
+
+import importlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
-_PATH = Path(__file__).with_name("libmoefuse.so")
-if not _PATH.exists():
-    raise ImportError(f"moefuse is not built: {_PATH} is missing. Run `pip install .` in its source folder.")
-torch.ops.load_library(str(_PATH))
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-_library = torch.library.Library("moefuse", "FRAGMENT")
+NAMESPACE = "moefuse"
+
+_PATH = Path(__file__).with_name("libmoefuse.so")
+_NOT_BUILT = (
+    f"moefuse is not built: {_PATH} is missing. Run `pip install .` in its source folder, "
+    "or call `moefuse.jit.load()` to build it now."
+)
+
+
+def is_loaded() -> bool:
+    """Whether some library has taken `NAMESPACE`. Loading a second one there would abort the process."""
+    return hasattr(getattr(torch.ops, NAMESPACE), "_experts")
+
+
+if _PATH.exists() and not is_loaded():
+    torch.ops.load_library(str(_PATH))
+
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+_primitives: list["Primitive"] = []
+
+
+class Primitive:
+    """A compiled operator. Its fake kernel and its derivative are registered with every library that has it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._operator: Callable[..., Any] = _refuse
+        self._operators: dict[str, Any] = {}  # by namespace
+        self._registrations: list[Callable[[Any], object]] = []
+        _primitives.append(self)
+        self.take_from(NAMESPACE)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._operator(*arguments)
+
+    def register_fake(self, fake: Function) -> Function:
+        self._register(lambda operator: torch.library.register_fake(operator, fake))
+        return fake
+
+    def register_autograd(self, backward: Callable[..., Any], setup_context: Callable[..., None] | None = None) -> None:
+        self._register(
+            lambda operator: torch.library.register_autograd(operator, backward, setup_context=setup_context)
+        )
+
+    def take_from(self, namespace: str) -> None:
+        """From now on calls go to this namespace, if it has the operator."""
+        if (overloads := getattr(getattr(torch.ops, namespace), self.name, None)) is None:
+            return
+        if namespace not in self._operators:
+            self._operators[namespace] = overloads.default
+            for register in self._registrations:
+                register(overloads.default)
+        self._operator = overloads.default
+
+    def _register(self, register: Callable[[Any], object]) -> None:
+        self._registrations.append(register)
+        for operator in self._operators.values():
+            register(operator)
+
+
+def _refuse(*_arguments: Any) -> NoReturn:
+    raise RuntimeError(_NOT_BUILT)
+
+
+def native() -> Any:
+    """The pybind11 module, `moefuse._native`, of the library in use. Call this where it is needed, not at import."""
+    try:
+        return importlib.import_module("moefuse._native")
+    except ModuleNotFoundError:
+        raise RuntimeError(_NOT_BUILT) from None
 
 
 def publish(function: Callable[..., Any], signature: str, name: str | None = None) -> None:
@@ -21,13 +92,13 @@ def publish(function: Callable[..., Any], signature: str, name: str | None = Non
     _library.impl(name, function, "CompositeImplicitAutograd")
 
 
-def refuse_second_derivative(backward: str, name: str) -> None:
+def refuse_second_derivative(backward: Primitive, name: str) -> None:
     """Makes it an error to differentiate `backward`, the primitive that differentiates `name`."""
 
     def refuse(*_arguments: Any) -> NoReturn:
         raise RuntimeError(f"{name} has no second derivative; its definition in moefuse.reference has")
 
-    torch.library.register_autograd(f"moefuse::{backward}", refuse)
+    backward.register_autograd(refuse)
 
 
 def autocast_type(tensor: torch.Tensor) -> torch.dtype | None:

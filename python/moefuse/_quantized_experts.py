@@ -5,13 +5,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from moefuse._library import require_one_device
+from moefuse._library import Primitive, require_one_device
 
-quantized_experts = torch.ops.moefuse._quantized_experts.default
-_backward = torch.ops.moefuse._quantized_experts_backward.default
+quantized_experts = Primitive("_quantized_experts")
+_backward = Primitive("_quantized_experts_backward")
 
 
-@torch.library.register_fake("moefuse::_quantized_experts")
+@quantized_experts.register_fake
 def _fake_forward(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, scale: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
@@ -24,7 +24,7 @@ def _fake_forward(
     )
 
 
-@torch.library.register_fake("moefuse::_quantized_experts_backward")
+@_backward.register_fake
 def _fake_backward(grad: Tensor, _h: Tensor, _plan: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *_, for_x, for_weights = rest
     return grad.new_empty(grad.shape if for_x else 0), weights.new_empty(weights.shape if for_weights else 0)
@@ -57,5 +57,5 @@ def _refuse_second_derivative(*_arguments: Any) -> NoReturn:
     raise RuntimeError("QuantizedExperts has no second derivative")
 
 
-torch.library.register_autograd("moefuse::_quantized_experts", _differentiate, setup_context=_remember)
-torch.library.register_autograd("moefuse::_quantized_experts_backward", _refuse_second_derivative)
+quantized_experts.register_autograd(_differentiate, setup_context=_remember)
+_backward.register_autograd(_refuse_second_derivative)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._library import publish, refuse_second_derivative, require_one_device, require_tensors
+from moefuse._library import Primitive, publish, refuse_second_derivative, require_one_device, require_tensors
 
 SCORES = ("softmax", "sigmoid")
 
-_route = torch.ops.moefuse._route.default
-_route_backward = torch.ops.moefuse._route_backward.default
+_route = Primitive("_route")
+_route_backward = Primitive("_route_backward")
 
 
 def route(
@@ -56,7 +56,7 @@ publish(
 )
 
 
-@torch.library.register_fake("moefuse::_route")
+@_route.register_fake
 def _fake_route(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, Tensor]:
     *_weighting, bias, _groups, _top_groups, expert_ids = options
     require_one_device(logits=logits, bias=bias, expert_ids=expert_ids)
@@ -64,7 +64,7 @@ def _fake_route(logits: Tensor, k: int, *options: Any) -> tuple[Tensor, Tensor]:
     return weights, torch.empty_like(weights, dtype=torch.int32)
 
 
-@torch.library.register_fake("moefuse::_route_backward")
+@_route_backward.register_fake
 def _fake_route_backward(_grad: Tensor, logits: Tensor, *_rest: Any) -> Tensor:
     return logits.new_empty(logits.shape)
 
@@ -79,5 +79,5 @@ def _differentiate(ctx: Any, grad: Tensor | None, _d_ids: None) -> tuple[Tensor 
     return None if grad is None else _route_backward(grad, *ctx.saved_tensors, *ctx.weighting), *[None] * 8
 
 
-torch.library.register_autograd("moefuse::_route", _differentiate, setup_context=_remember)
-refuse_second_derivative("_route_backward", "route")
+_route.register_autograd(_differentiate, setup_context=_remember)
+refuse_second_derivative(_route_backward, "route")

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._library import publish, refuse_second_derivative, require_one_device, require_tensors
+from moefuse._library import Primitive, publish, refuse_second_derivative, require_one_device, require_tensors
 
-count_experts = torch.ops.moefuse._count_experts.default
-_router_loss = torch.ops.moefuse._router_loss.default
-_router_loss_backward = torch.ops.moefuse._router_loss_backward.default
+count_experts = Primitive("_count_experts")
+_router_loss = Primitive("_router_loss")
+_router_loss_backward = Primitive("_router_loss_backward")
 
 
 def balance_loss(logits: Tensor, ids: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -44,19 +44,19 @@ def as_flags(mask: Tensor | None) -> Tensor | None:
     return mask.bool()
 
 
-@torch.library.register_fake("moefuse::_count_experts")
+@count_experts.register_fake
 def _fake_count_experts(ids: Tensor, experts: int) -> Tensor:
     return ids.new_empty(experts, dtype=torch.int64)
 
 
-@torch.library.register_fake("moefuse::_router_loss")
+@_router_loss.register_fake
 def _fake_router_loss(logits: Tensor, ids: Tensor | None, mask: Tensor | None) -> tuple[Tensor, ...]:
     require_one_device(logits=logits, ids=ids, mask=mask)
     loss = logits.new_empty((), dtype=torch.promote_types(logits.dtype, torch.float32))
     return loss, torch.empty_like(loss), logits.new_empty(0 if ids is None else logits.shape[-1], dtype=torch.int64)
 
 
-@torch.library.register_fake("moefuse::_router_loss_backward")
+@_router_loss_backward.register_fake
 def _fake_router_loss_backward(_grad: Tensor, logits: Tensor, *_rest: Any) -> Tensor:
     return logits.new_empty(logits.shape)
 
@@ -73,5 +73,5 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tenso
     return None if grad is None else _router_loss_backward(grad, *ctx.saved_tensors), None, None
 
 
-torch.library.register_autograd("moefuse::_router_loss", _differentiate, setup_context=_remember)
-refuse_second_derivative("_router_loss_backward", "a router loss")
+_router_loss.register_autograd(_differentiate, setup_context=_remember)
+refuse_second_derivative(_router_loss_backward, "a router loss")

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._library import publish, require_one_device, require_tensors
+from moefuse._library import Primitive, publish, require_one_device, require_tensors
 from moefuse.layouts import to_nz
 
-_softmax_grad = torch.ops.moefuse._softmax_grad.default
-_softmax_grad_front = torch.ops.moefuse._softmax_grad_front.default
+_softmax_grad = Primitive("_softmax_grad")
+_softmax_grad_front = Primitive("_softmax_grad_front")
 
 
 def softmax_grad(grad: Tensor, y: Tensor) -> Tensor:
@@ -59,13 +59,13 @@ def _plain_shape(grad: Tensor, nz: bool) -> tuple[int, ...]:
     return (*grad.shape[:-4], 16 * grad.shape[-3], 16 * grad.shape[-4]) if nz else tuple(grad.shape)
 
 
-@torch.library.register_fake("moefuse::_softmax_grad")
+@_softmax_grad.register_fake
 def _fake_softmax_grad(grad: Tensor, y: Tensor) -> Tensor:
     require_one_device(grad=grad, y=y)
     return grad.new_empty(grad.shape)
 
 
-@torch.library.register_fake("moefuse::_softmax_grad_front")
+@_softmax_grad_front.register_fake
 def _fake_front(grad: Tensor, y: Tensor, broadcast: bool, nz: bool, _m: Any, _n: Any, rounded: bool) -> Tensor:
     require_one_device(grad=grad, y=y)
     dtype = grad.dtype if rounded else torch.promote_types(grad.dtype, torch.float32)
@@ -112,5 +112,5 @@ def _data_mask(y: Tensor, nz: bool, valid_rows: int, valid_columns: int) -> Tens
     return (to_nz(matrix) if nz else matrix.view(y.shape[-2:])).bool()
 
 
-torch.library.register_autograd("moefuse::_softmax_grad", _differentiate_softmax_grad, setup_context=_remember)
-torch.library.register_autograd("moefuse::_softmax_grad_front", _differentiate_front, setup_context=_remember)
+_softmax_grad.register_autograd(_differentiate_softmax_grad, setup_context=_remember)
+_softmax_grad_front.register_autograd(_differentiate_front, setup_context=_remember)

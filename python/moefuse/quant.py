@@ -5,7 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moefuse._library import require_tensors
+from moefuse._library import Primitive, require_tensors
+
+_quantize_per_token = Primitive("_quantize_per_token")
+_measure = Primitive("_measure")
 
 __all__ = ["Stats", "pack_int4", "prepack", "quantize_per_token", "quantize_weight", "stats", "unpack_int4"]
 
@@ -88,11 +91,11 @@ def quantize_weight(w: Tensor, bits: int = 8, group_size: int | None = None) -> 
 def quantize_per_token(x: Tensor) -> tuple[Tensor, Tensor]:
     """x [M, K] as int8 [M, K] times float32 [M], each row's greatest magnitude over 127. It has no gradient."""
     require_tensors(x=x)
-    q, scale = torch.ops.moefuse._quantize_per_token(x.detach())
+    q, scale = _quantize_per_token(x.detach())
     return q, scale
 
 
-@torch.library.register_fake("moefuse::_quantize_per_token")
+@_quantize_per_token.register_fake
 def _fake_quantize_per_token(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[:1], dtype=torch.float32)
 
@@ -130,12 +133,12 @@ class Stats(NamedTuple):
 def stats(x: Tensor, saturate: float, flush: float) -> Stats:
     """Measures x in one pass, to show how a narrower type would suit it. An empty tensor gives zeros."""
     require_tensors(x=x)
-    tallies = torch.ops.moefuse._measure(x.detach(), saturate, flush, _TALLIES)
+    tallies = _measure(x.detach(), saturate, flush, _TALLIES)
     mean, squares, saturated, flushed = tallies[:, :4].sum(0) / max(x.numel(), 1)
     stdv = (squares - mean**2).clamp(min=0).sqrt()
     return Stats(*torch.stack([mean, stdv, tallies[:, 4].amax(), 100 * saturated, 100 * flushed]).float())
 
 
-@torch.library.register_fake("moefuse::_measure")
+@_measure.register_fake
 def _fake_measure(x: Tensor, _saturate: float, _flush: float, parts: int) -> Tensor:
     return x.new_empty((parts, 5), dtype=torch.float64)
