@@ -1,3 +1,5 @@
+#include <map>
+#include <mutex>
 #include <vector>
 
 #include "cuda/launch.cuh"
@@ -18,7 +20,8 @@ std::vector<Gpu> describe_gpus() {
   for (int device = 0; device < count; ++device) {
     const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
     const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
-    gpus.push_back({attribute(cudaDevAttrMultiProcessorCount, device), 10 * major + minor});
+    gpus.push_back({attribute(cudaDevAttrMultiProcessorCount, device), 10 * major + minor,
+                    attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)});
   }
   return gpus;
 }
@@ -31,6 +34,16 @@ Context::Context(int device, CUstream_st* stream, Allocate allocate)
   gpu_ = gpus.at(device);
   // A new thread, autograd's for one, has no driver context until something binds it, and tensor maps need one.
   check(cudaSetDevice(device), "selecting the GPU");
+}
+
+void Context::reserve_shared(const void* kernel, int bytes) const {
+  static std::mutex mutex;
+  static std::map<std::pair<const void*, int>, int> reservations;
+  const std::lock_guard lock(mutex);
+  int& reserved = reservations[{kernel, device_}];
+  if (bytes <= reserved) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
+  reserved = bytes;
 }
 
 int* Context::counter() {

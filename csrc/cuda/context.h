@@ -10,7 +10,8 @@ namespace moefuse::cuda {
 
 struct Gpu {
   int multiprocessors;
-  int capability;  // 90 for 9.0
+  int capability;    // 90 for 9.0
+  int shared_bytes;  // the most that a CTA may have; a multiprocessor has 1 KB more, and each CTA costs that much extra
 };
 
 // Lives for one call of an operator, with `device` current.
@@ -29,7 +30,10 @@ class Context {
   // A device counter that starts at zero. One memset serves several kernels.
   int* counter();
 
-  // Why a product took the portable kernel, if one did, for the caller to tell the user.
+  // Allows `kernel` that much dynamic shared memory on this GPU. The driver is asked only the first time.
+  void reserve_shared(const void* kernel, int bytes) const;
+
+  // Why a product took a slower kernel than this GPU's best, if one did, for the caller to tell the user.
   void note_slow_path(const char* reason) { slow_path_ = reason; }
   const char* slow_path() const { return slow_path_; }
 

@@ -27,13 +27,14 @@ inline void check(cudaError_t status, const char* doing) {
 struct Shape {
   dim3 grid;
   dim3 threads;
-  int shared_bytes = 0;
+  int shared_bytes = 0;  // dynamic; `launch` reserves it
 };
 
 // From Hopper on, a kernel may start while the one before it ends. Each must call `await_inputs` before it touches
 // global memory, and must not declare pointers __restrict__, which would let loads move above that call.
 template <class... Parameters, class... Arguments>
 void launch(Context& context, Shape shape, void (*kernel)(Parameters...), const Arguments&... arguments) {
+  if (shape.shared_bytes > 0) context.reserve_shared(reinterpret_cast<const void*>(kernel), shape.shared_bytes);
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -69,6 +70,12 @@ void with_cuda_type(DType dtype, Body&& body) {
     case DType::kFloat32: return body(float{});
     default: throw std::invalid_argument("moefuse: float64 is supported on CPU only");
   }
+}
+
+// The same, for a type that is known to have 16 bits.
+template <class Body>
+void with_half_type(DType dtype, Body&& body) {
+  dtype == DType::kBFloat16 ? body(BFloat16{}) : body(Float16{});
 }
 
 // Calls `body` with a value of the element type and the pack size as a constant: 16 bytes if `aligned`, else 1 element.

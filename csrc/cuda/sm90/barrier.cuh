@@ -1,11 +1,9 @@
 // Barriers in shared memory, the cluster, and rings of buffers.
 #pragma once
 
-#include "cuda/warp.cuh"
+#include "cuda/mma.cuh"
 
 namespace moefuse::cuda::sm90 {
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 __device__ __forceinline__ int cluster_rank() {
   int rank;

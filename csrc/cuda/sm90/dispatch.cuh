@@ -1,8 +1,6 @@
 // From run-time types and layouts to a kernel, and its launch.
 #pragma once
 
-#include <atomic>
-
 #include "cuda/sm90/gemm.h"
 #include "cuda/sm90/kernel.cuh"
 #include "cuda/sm90/params.cuh"
@@ -11,21 +9,8 @@ namespace moefuse::cuda::sm90 {
 
 template <class V, class Epilogue>
 void launch_variant(Context& context, const Product& product, const Epilogue& epilogue) {
-  constexpr auto kernel = grouped_gemm<V, Epilogue>;
-  static std::atomic<uint64_t> devices_ready{0};
-  const uint64_t device = context.device() < 64 ? uint64_t{1} << context.device() : 0;
-  if (!(devices_ready & device)) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
-          "reserving shared memory");
-    devices_ready |= device;
-  }
   const Launch prepared = prepare(context, product, V::template DrainFor<Epilogue>::kWidest);
-  launch(context, prepared.shape, kernel, prepared.params, epilogue);
-}
-
-template <class Body>
-void with_half_type(DType dtype, Body&& body) {
-  dtype == DType::kBFloat16 ? body(BFloat16{}) : body(Float16{});
+  launch(context, prepared.shape, grouped_gemm<V, Epilogue>, prepared.params, epilogue);
 }
 
 template <class Body>

@@ -74,7 +74,7 @@ class Drain {
       panels_.sync();
     }
     op_.choose([&](auto choice) {
-      if constexpr (Op::kSources > 0) asm volatile("cp.async.wait_group %0;" ::"n"(kLookahead - 1) : "memory");
+      if constexpr (Op::kSources > 0) wait_for_copies<kLookahead - 1>();
       // Reads come first, since the compiler cannot move them past the epilogue's writes.
       Inputs<Op, kPack> inputs[Op::kVisits];
       Pack<T, kPack> own[Op::kVisits];
@@ -159,7 +159,7 @@ class Drain {
         });
       }
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   }
 
   // With kTransposed a pack spans rows, so `Row` must be the same for all.

@@ -146,7 +146,7 @@ __device__ __forceinline__ void gather_rows(Shared& shared, const Params& params
       gather_tile_depths(shared, params.product, tile, ring, warp);
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_all_copies();
 }
 
 }  // namespace moefuse::cuda::sm90

@@ -48,27 +48,4 @@ __device__ __forceinline__ void store_matrices(uint4& line, const uint32_t* word
   }
 }
 
-// Starts a 16-byte copy to shared memory, of zeros unless `real`.
-__device__ __forceinline__ void copy_chunk(uint32_t to, const void* from, bool real) {
-  asm volatile(
-      "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }" ::"r"(to),
-      "l"(from), "r"(int{real})
-      : "memory");
-}
-
-// Starts a copy of 16 or 8 bytes to shared memory, or leaves it alone.
-template <class Packed>
-__device__ __forceinline__ void copy_chunk_if(bool condition, uint32_t to, const Packed* from) {
-  if constexpr (sizeof(Packed) == 16) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
-                 "l"(from), "r"(int{condition})
-                 : "memory");
-  } else {
-    static_assert(sizeof(Packed) == 8);
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 8; }" ::"r"(to),
-                 "l"(from), "r"(int{condition})
-                 : "memory");
-  }
-}
-
 }  // namespace moefuse::cuda::sm90

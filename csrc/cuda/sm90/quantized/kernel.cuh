@@ -77,8 +77,6 @@ __global__ __launch_bounds__(kThreads, 1)
 
 template <class Loop>
 void launch_loop(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue) {
-  check(cudaFuncSetAttribute(quantized_gemm<Loop>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
-        "reserving shared memory");
   const Launch prepared = prepare(context, product, Loop::kMostRows);
   launch(context, prepared.shape, quantized_gemm<Loop>, prepared.params, epilogue);
 }

@@ -141,7 +141,7 @@ __device__ __forceinline__ void gather_rows(Shared& shared, const Params& params
       stages.full().arrive_after_copies();
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_all_copies();
 }
 
 }  // namespace moefuse::cuda::sm90::quantized

@@ -5,6 +5,7 @@
 // reader below has `load(stage)`, and then `decode(stage, step, position in the depth)` for each step.
 #pragma once
 
+#include "cuda/dequantize.cuh"
 #include "cuda/sm90/quantized/pipeline.cuh"
 
 namespace moefuse::cuda::sm90::quantized {
@@ -25,45 +26,6 @@ __device__ __forceinline__ int column_of(int bits, bool transposed, int instruct
   return transposed  ? 16 * instruction + 8 * lower + g
          : bits == 8 ? 16 * instruction + 2 * g + lower
                      : 4 * g + 2 * instruction + lower;
-}
-
-// Lane l names line l % 8 of matrix l / 8. From each matrix, lane 4g + t gets bytes 2g and 2g + 1 of lines 2t and 2t
-// + 1.
-__device__ __forceinline__ void load_transposed(uint32_t (&words)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
-}
-
-// (word & mask) ^ flip. The compiler would spend an instruction on each constant.
-__device__ __forceinline__ uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flip) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flip));
-  return word;
-}
-
-// The integers in the low bits of a word's halves, times `scale` plus `shift`, as a pair of T. An integer that is put
-// into the last bits of a power of two adds to it exactly.
-template <class T, int kBits>
-__device__ __forceinline__ uint32_t dequantize(uint32_t word, uint32_t scale, uint32_t shift) {
-  constexpr bool kBFloat = std::is_same_v<T, BFloat16>;
-  constexpr uint32_t kPower = kBFloat ? 0x43004300 : 0x64006400;  // 128 or 1024
-  constexpr uint32_t kSign = 0x00010001 << (kBits - 1), kAll = 2 * kSign - 0x00010001;
-  uint32_t biased = mask_and_flip(word, kAll, kPower | kSign), bias = kPower | kSign;
-  if constexpr (kBFloat && kBits == 8) {  // There is room for seven bits. The sign makes the bias 256 instead of 128.
-    biased = mask_and_flip(word, kAll ^ kSign, kPower);
-    bias = mask_and_flip(word, kSign, kPower);
-  }
-  if constexpr (kBFloat) {
-    asm("sub.bf16x2 %0, %1, %2; fma.rn.bf16x2 %0, %0, %3, %4;"
-        : "=&r"(word)
-        : "r"(biased), "r"(bias), "r"(scale), "r"(shift));
-  } else {
-    asm("sub.f16x2 %0, %1, %2; fma.rn.f16x2 %0, %0, %3, %4;"
-        : "=&r"(word)
-        : "r"(biased), "r"(bias), "r"(scale), "r"(shift));
-  }
-  return word;
 }
 
 // Two neighbouring columns' factors in a stage.
@@ -106,9 +68,6 @@ struct SpanFactors {
   }
 };
 
-// What 1 in an integer sum is worth: an int4 weight becomes the high half of a byte, which is 16 times its value.
-__device__ constexpr float integer_unit(int bits) { return bits == 4 ? 1.f / 16 : 1.f; }
-
 // For int8 inputs.
 template <int kBits>
 class IntegerWeights {
@@ -129,7 +88,7 @@ class IntegerWeights {
     for (int step = 0; step < kSteps; ++step) {
       const uint32_t address = shared_address(stage) + offset_ + (step * kStepDepth << params_.weights.line_shift);
 #pragma unroll
-      for (int i = 0; i < kBits / 4; ++i) load_transposed(raw_[step][i], address ^ 16 * i);
+      for (int i = 0; i < kBits / 4; ++i) load_matrices<true>(raw_[step][i], address ^ 16 * i);
     }
   }
 
@@ -169,7 +128,7 @@ class HalfWeights {
   __device__ void load(const uint8_t* stage) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      load_transposed(raw_[i], shared_address(stage) + offset_ + (i * kLoadDepth << params_.weights.line_shift));
+      load_matrices<true>(raw_[i], shared_address(stage) + offset_ + (i * kLoadDepth << params_.weights.line_shift));
     }
   }
 
