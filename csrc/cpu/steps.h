@@ -1,6 +1,7 @@
 // The steps that operators are made of, on CPU. cuda/steps.h has the same ones.
 #pragma once
 
+#include "common/block_sparse.h"
 #include "common/epilogue/activate.h"
 #include "common/epilogue/activate_grad.h"
 #include "common/epilogue/addmm.h"
@@ -35,5 +36,8 @@ void run(const CountExperts& count);
 void run(const RouterLoss& loss);
 void run(const RouterLossGrad& grad);
 void run(const SoftmaxGrad& args);
+
+void run(const SparseProduct& product);
+void run(const SparseWeightGrad& args);
 
 }  // namespace moefuse::cpu

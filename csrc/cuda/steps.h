@@ -1,6 +1,7 @@
 // The steps that operators are made of, on CUDA. cpu/steps.h has the same ones.
 #pragma once
 
+#include "common/block_sparse.h"
 #include "common/epilogue/activate.h"
 #include "common/epilogue/activate_grad.h"
 #include "common/epilogue/addmm.h"
@@ -36,5 +37,8 @@ void run(Context& context, const CountExperts& count);
 void run(Context& context, const RouterLoss& loss);
 void run(Context& context, const RouterLossGrad& grad);
 void run(Context& context, const SoftmaxGrad& args);
+
+void run(Context& context, const SparseProduct& product);
+void run(Context& context, const SparseWeightGrad& args);
 
 }  // namespace moefuse::cuda

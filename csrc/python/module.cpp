@@ -1,7 +1,8 @@
-// moefuse._native: what this build contains, and the switch by which tests reach each kernel variant.
+// moefuse._native: what this build contains, the switch by which tests reach each kernel variant, and the planner.
 #include <pybind11/pybind11.h>
 
 #include "common/overrides.h"
+#include "python/block_plan.h"
 
 namespace py = pybind11;
 
@@ -24,4 +25,5 @@ PYBIND11_MODULE(_native, module) {
   module.attr("cuda_architectures") = py::tuple(py::str(MOEFUSE_CUDA_ARCHS).attr("split")());
   module.def("force", &force, py::arg("portable") = false, py::arg("slabs") = 0, py::arg("tickets") = -1,
              "Overrides the choice of CUDA kernel for the whole process; with no arguments, restores it.");
+  bind_block_plan(module);
 }

@@ -5,6 +5,8 @@ from types import ModuleType
 
 from moefuse import compat, integrations, layouts, lora, nn, quant, reference
 from moefuse._addmm import grouped_addmm, grouped_addmm_
+from moefuse._block_layout import BlockSparseLayout
+from moefuse._block_sparse import block_sparse_matmul, block_sparse_weight_grad
 from moefuse._experts import moe_experts
 from moefuse._finalize import grouped_matmul_finalize_routing
 from moefuse._grouped import grouped_mm
@@ -13,7 +15,10 @@ from moefuse._router_losses import balance_loss, z_loss
 from moefuse._softmax_grad import softmax_grad, softmax_grad_front
 
 __all__ = [
+    "BlockSparseLayout",
     "balance_loss",
+    "block_sparse_matmul",
+    "block_sparse_weight_grad",
     "compat",
     "grouped_addmm",
     "grouped_addmm_",
