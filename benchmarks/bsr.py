@@ -1,0 +1,76 @@
+"""PyTorch's Triton kernel for BSR matrices, tuned.
+
+PyTorch's own tuner compiles its candidates one after another and times each for 0.6 s, which takes minutes for one
+product. This one tries a fixed grid of the same four parameters, compiled beforehand in parallel.
+"""
+
+import importlib.util
+import itertools
+import multiprocessing
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .contest import Unavailable, reported
+from .suite import Options
+from .timing import elapsed_ms
+
+Parameters = dict[str, int]
+SMALLEST_BLOCK = 16
+
+
+def candidates(block_size: int, samples: int) -> list[Parameters]:
+    """Those whose tile gives each thread from 16 to 128 sums."""
+    return [
+        {"SPLIT_N": samples // tile, "num_warps": warps, "num_stages": stages, "GROUP_SIZE_ROW": group}
+        for tile, warps, stages, group in itertools.product((32, 64, 128, 256), (1, 2, 4, 8), (2, 4), (1, 8))
+        if samples % tile == 0 and 16 <= block_size * tile // (32 * warps) <= 128 and (tile > 32 or samples == 32)
+    ]
+
+
+def product(matrix: Tensor, x: Tensor, parameters: Parameters) -> Tensor:
+    from torch.sparse._triton_ops import bsr_dense_addmm
+
+    out = x.new_empty(matrix.shape[0], x.shape[1])
+    return bsr_dense_addmm(out, matrix, x, beta=0, out=out, meta=parameters)
+
+
+def require_kernel(block_size: int, device: torch.device) -> None:
+    if device.type != "cuda" or not importlib.util.find_spec("triton"):
+        raise Unavailable("needs a GPU and Triton")
+    if block_size < SMALLEST_BLOCK:
+        raise Unavailable(f"needs blocks of at least {SMALLEST_BLOCK}")
+
+
+def tune(matrix: Tensor, x: Tensor, capture: Callable[[Callable[[], Tensor]], Callable[[], object]]) -> Parameters:
+    """The fastest parameters for matrix @ x. A launch takes the host longer than some kernels take, hence `capture`."""
+    timed = []
+    for parameters in candidates(matrix.values().shape[-1], x.shape[1]):
+        with reported({}):  # Some need more shared memory than there is.
+            step = capture(partial(product, matrix, x, parameters))
+            step()
+            timed.append((elapsed_ms(step, 4, x.device), parameters))
+    if not timed:
+        raise Unavailable("none of its configurations runs on this GPU")
+    return min(timed, key=lambda pair: pair[0])[1]
+
+
+def compile_one(block_size: int, samples: int, parameters: Parameters) -> None:
+    """Triton specialises on whether sizes divide by 16, so a small matrix stands for the real one."""
+    like = {"device": "cuda", "dtype": torch.bfloat16}
+    with reported({}):
+        matrix = torch.ones(256, 256, **like).to_sparse_bsr((block_size, block_size))
+        product(matrix, torch.ones(256, samples, **like), parameters)
+
+
+def precompile(sizes: Iterable[tuple[int, int]], options: Options) -> None:
+    """Fills Triton's cache on disk for these pairs of block size and samples."""
+    if options.device.type != "cuda" or options.workers < 2:
+        return
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        for block_size, samples in sizes:
+            for parameters in candidates(block_size, samples) if block_size >= SMALLEST_BLOCK else ():
+                pool.submit(compile_one, block_size, samples, parameters)
