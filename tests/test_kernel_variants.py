@@ -222,7 +222,7 @@ print("now in fp32", file=sys.stderr, flush=True)
 for _ in range(3):
     experts_case("cuda", torch.float32).run()
 """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MOEFUSE_PORTABLE": "0"}
     done = subprocess.run([sys.executable, "-Walways", "-c", program], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert [part.count("portable kernel") for part in done.stderr.split("now in fp32")] == [0, 1], done.stderr

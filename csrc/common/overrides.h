@@ -7,8 +7,11 @@
 
 namespace moefuse {
 
+// Whether MOEFUSE_PORTABLE was set, and not to 0, when this was first asked.
+MOEFUSE_EXPORT bool portable_by_default();
+
 struct Overrides {
-  std::atomic<bool> portable{false};
+  std::atomic<bool> portable{portable_by_default()};
   std::atomic<int> slabs{0};     // tile width; 0 chooses
   std::atomic<int> tickets{-1};  // 1: tiles go to whoever is free; 0: in a fixed rotation; -1 chooses
 };

@@ -1,5 +1,6 @@
 // moefuse._native: what this build contains, the switch by which tests reach each kernel variant, and the planner.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include "common/overrides.h"
 #include "python/block_plan.h"
@@ -8,13 +9,13 @@ namespace py = pybind11;
 
 namespace {
 
-void force(bool portable, int slabs, int tickets) {
+void force(std::optional<bool> portable, int slabs, int tickets) {
   if (slabs != 0 && slabs != 2 && slabs != 4)
     throw py::value_error("slabs must be 0, 2 or 4, but is " + std::to_string(slabs));
   if (tickets < -1 || tickets > 1)
     throw py::value_error("tickets must be -1, 0 or 1, but is " + std::to_string(tickets));
   moefuse::Overrides& overrides = moefuse::overrides();
-  overrides.portable = portable;
+  overrides.portable = portable.value_or(moefuse::portable_by_default());
   overrides.slabs = slabs;
   overrides.tickets = tickets;
 }
@@ -23,7 +24,10 @@ void force(bool portable, int slabs, int tickets) {
 
 PYBIND11_MODULE(_native, module) {
   module.attr("cuda_architectures") = py::tuple(py::str(MOEFUSE_CUDA_ARCHS).attr("split")());
-  module.def("force", &force, py::arg("portable") = false, py::arg("slabs") = 0, py::arg("tickets") = -1,
+  module.def("force", &force, py::arg("portable") = py::none(), py::arg("slabs") = 0, py::arg("tickets") = -1,
              "Overrides the choice of CUDA kernel for the whole process; with no arguments, restores it.");
+  module.def(
+      "portable_is_forced", [] { return moefuse::overrides().portable.load(); },
+      "Whether `force` or MOEFUSE_PORTABLE keeps Hopper GPUs from their own kernels.");
   bind_block_plan(module);
 }

@@ -34,6 +34,8 @@ def outcome(layer: Callable[..., Tensor], device: str, dtype: torch.dtype) -> li
 def path_on(device: str) -> str:
     if device == "cpu":
         return "C++ operators"
+    if native().portable_is_forced():
+        return "portable kernels, forced by MOEFUSE_PORTABLE"
     tuned = torch.cuda.get_device_capability(device) == (9, 0) and "9.0a" in native().cuda_architectures
     return "tuned Hopper kernels" if tuned else "portable kernels"
 
