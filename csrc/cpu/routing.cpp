@@ -5,8 +5,8 @@
 namespace moefuse::cpu {
 namespace {
 
-// Sums weighted rows of T in Real<T>.
-template <class T>
+// Sums weighted rows of T, one after another. A long run of them needs double to be as accurate as a pairwise sum.
+template <class T, class Sum = Real<T>>
 class RowSum {
  public:
   explicit RowSum(int width) : sum_(width) {}
@@ -25,7 +25,7 @@ class RowSum {
   }
 
  private:
-  std::vector<Real<T>> sum_;
+  std::vector<Sum> sum_;
 };
 
 }  // namespace
@@ -76,7 +76,7 @@ void run(const WeightGrad& grad) {
     using T = decltype(type);
     in_parallel(plan.slots(), grad.slabs + (grad.down_bias ? grad.width : 0), [&](int64_t row) {
       const int expert = plan.expert_of_row(row), token = plan.token_of_row()[row], slot = plan.slot_of_row()[row];
-      Real<T> sum = 0;
+      double sum = 0;
       if (expert < plan.experts && within(token, plan.tokens)) {
         for (int64_t slab = 0; slab < grad.slabs; ++slab) {
           sum += static_cast<const Real<T>*>(grad.slab_sums)[slab * plan.slots() + row];
@@ -97,7 +97,7 @@ void run(const GroupSum& args) {
     using T = decltype(type);
     const auto* weights = static_cast<const Real<T>*>(args.row_weights);
     in_parallel(args.groups, int64_t{args.width} * (args.rows / std::max(args.groups, 1) + 1), [&](int64_t group) {
-      RowSum<T> sum(args.width);
+      RowSum<T, double> sum(args.width);
       for (int row = ranges[group].begin; row < ranges[group].end; ++row) {
         const int source = args.gather.index ? args.gather.index[row] : row;
         if (args.gather.index && !within(source, args.gather.size)) continue;
