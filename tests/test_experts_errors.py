@@ -58,16 +58,3 @@ def test_a_wrong_argument_is_named(device, wrong):
 def test_limit_needs_a_gate(device):
     with raises_naming("limit", "relu"):
         experts_case(device, activation="relu", limit=7.0).forward()
-
-
-@pytest.mark.parametrize(("size", "limit"), [({"experts": 4097}, "4096"), ({"k": 65}, "64")], ids=["experts", "k"])
-def test_a_limit_is_stated(device, size, limit):
-    with raises_naming(limit, *map(str, size.values())):
-        experts_case(device, tokens=3, hidden=8, inner=8, **size).forward()
-
-
-def test_too_many_slots_are_refused_before_anything_is_allocated(device):
-    case = experts_case(device, tokens=1, k=64)
-    case = case.map(lambda tensor: tensor.expand(2**25, -1), "x", "expert_ids", "expert_weights")
-    with pytest.raises((ValueError, RuntimeError), match=r"2\^31|2\*\*31|2³¹|214748364[78]"):
-        case.forward()

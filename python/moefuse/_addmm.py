@@ -9,12 +9,12 @@ from moefuse._grouped import _grouped_mm, operand_gradients
 from moefuse._library import (
     Primitive,
     autocast_type,
-    cast_type,
     is_transposed,
     publish,
     require_one_device,
     require_tensors,
 )
+from moefuse._limits import cast_operands
 
 _grouped_addmm = Primitive("_grouped_addmm")
 _grouped_addmm_ = Primitive("_grouped_addmm_")
@@ -66,8 +66,9 @@ def _number_or_rows(**scales: float | Tensor) -> dict[str, Any]:
 
 def _operands(source: Tensor, mat_a: Tensor, mat_b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     require_tensors(source=source, mat_a=mat_a, mat_b=mat_b)
-    autocast = autocast_type(mat_a)
-    return source, mat_a.to(cast_type(mat_a, autocast)), mat_b.to(cast_type(mat_b, autocast))
+    if (autocast := autocast_type(mat_a)) is not None:
+        mat_a, mat_b = cast_operands(autocast, mat_a=mat_a, mat_b=mat_b)
+    return source, mat_a, mat_b
 
 
 def _add(

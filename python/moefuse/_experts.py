@@ -18,6 +18,7 @@ from moefuse._library import (
     require_one_device,
     require_tensors,
 )
+from moefuse._limits import MAX_RANK, require_limit
 from moefuse._main_grad import MainGrad
 from moefuse._sharding import accepts_sharded_weights
 
@@ -103,6 +104,7 @@ def pad_rank(a: Any, b: Any) -> tuple[Any, Any]:
     fit = isinstance(a, Tensor) and isinstance(b, Tensor) and a.dim() == b.dim() == 3 and a.shape[1] == b.shape[2]
     if not fit or not (padding := -a.shape[1] % 8):
         return a, b
+    require_limit("an adapter", "as its rank", a.shape[1], MAX_RANK)
     return F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
 
 

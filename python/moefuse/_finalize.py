@@ -1,7 +1,7 @@
 """The grouped product with the routing finalised: the public function, and its primitives' autograd and fakes."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +10,13 @@ from torch import Tensor
 from moefuse._library import (
     Primitive,
     autocast_type,
-    cast_type,
     is_transposed,
     publish,
+    refuse_second_derivative,
     require_one_device,
     require_tensors,
 )
+from moefuse._limits import cast_operands, require_small_operands
 from moefuse.layouts import from_nz
 
 _Factors = tuple[Tensor | None, Tensor | None]
@@ -84,13 +85,14 @@ def grouped_matmul_finalize_routing(
     if tuning_config and tuning_config[0] < 0:
         raise ValueError(f"tuning_config[0], the rows expected per expert, is negative: {tuning_config[0]}")
     if (autocast := autocast_type(x)) is not None:
-        x, w = x.to(cast_type(x, autocast)), w.to(cast_type(w, autocast))
+        x, w = cast_operands(autocast, x=x, w=w)
     scale, offset = _factors_of_mode(x, w, (scale, offset), (antiquant_scale, antiquant_offset))
     width = _width(w, scale, offset, bias)
     if w.dim() == 5 and w.is_floating_point() and x.dim() == 2:
         w = _plain_floats(w, x.shape[1], width)
     order = None
     if isinstance(row_index, Tensor) and torch.are_deterministic_algorithms_enabled():
+        require_small_operands(x=x, w=w)
         order = row_index.argsort(stable=True)
     tensors = (bias, pertoken_scale, shared_input, logit, row_index, order, scale, offset)
     options = (shared_input_weight, shared_input_offset, group_list_type, tuning_config[0] if tuning_config else 0)
@@ -229,9 +231,5 @@ def _bias_dots(grad: Tensor, bias: Tensor | None, sources: Tensor, experts: Tens
     return F.pad(table, (0, 1, 1, 0))[sources + 1, experts]
 
 
-def _refuse_second_derivative(*_arguments: Any) -> NoReturn:
-    raise RuntimeError("grouped_matmul_finalize_routing has no second derivative; the one in moefuse.reference has")
-
-
 _finalize.register_autograd(_differentiate, setup_context=_remember)
-_finalize_backward.register_autograd(_refuse_second_derivative)
+refuse_second_derivative(_finalize_backward, "grouped_matmul_finalize_routing")

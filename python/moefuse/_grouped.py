@@ -14,6 +14,7 @@ from moefuse._library import (
     require_one_device,
     require_tensors,
 )
+from moefuse._limits import cast_operands
 
 _grouped_mm = Primitive("_grouped_mm")
 _group_sum = Primitive("_group_sum")
@@ -40,7 +41,7 @@ def grouped_mm(
     """
     require_tensors(mat_a=mat_a, mat_b=mat_b)
     if (autocast := autocast_type(mat_a)) is not None:
-        mat_a, mat_b = mat_a.to(cast_type(mat_a, autocast)), mat_b.to(cast_type(mat_b, autocast))
+        mat_a, mat_b = cast_operands(autocast, mat_a=mat_a, mat_b=mat_b)
         bias = bias.to(cast_type(bias, autocast)) if isinstance(bias, Tensor) else bias
     out: Tensor = _grouped_mm(mat_a, mat_b, offs, bias, out_dtype)
     return out

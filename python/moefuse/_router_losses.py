@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moefuse._library import Primitive, publish, refuse_second_derivative, require_one_device, require_tensors
+from moefuse._limits import MAX_ROWS, require_limit
 
 count_experts = Primitive("_count_experts")
 _router_loss = Primitive("_router_loss")
@@ -41,6 +42,7 @@ def as_flags(mask: Tensor | None) -> Tensor | None:
     require_tensors(mask=mask)
     if mask.is_floating_point():
         raise TypeError(f"mask must be bool or of an integer type, but is {mask.dtype}")
+    require_limit("mask", "tokens", mask.numel(), MAX_ROWS)
     return mask.bool()
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from moefuse import quant
 from moefuse._experts import ACTIVATIONS
 from moefuse._library import autocast_type, cast_type, require_tensors
+from moefuse._limits import require_few_slots
 from moefuse._quantized_experts import quantized_experts
 from moefuse.nn._quantized_lora import adapted_forward
 from moefuse.nn.experts import Experts
@@ -109,6 +110,7 @@ class QuantizedExperts(torch.nn.Module):
     ) -> Tensor:
         """Send each token of x [..., H] to its experts `ids` [..., k], and sum their outputs by `weights` [..., k]."""
         require_tensors(x=x, ids=ids, weights=weights)
+        require_few_slots("expert_ids", ids)
         if lora:
             return adapted_forward(self, x, ids, weights, shared, shared_weight, **lora)
         keep_h = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad) and self.activation_bits == 16
