@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import importlib
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+import manual
 import moefuse
 import train_expert_parallel
 from moefuse.distributed import ExpertParallel, clip_grad_norm_, data_parallel, parameter_groups
@@ -454,13 +456,17 @@ def test_a_wrong_layer_or_input_raises_on_every_rank(device):
     indirect=["world"],
 )
 def test_transformers_own_expert_parallel_plan(world, family, sizes, tmp_path):
+    save_small_model(tmp_path, family, **sizes)
+    world.run(check_transformers_plan, tmp_path)
+
+
+def save_small_model(folder, family, **sizes):
     transformers = pytest.importorskip("transformers")
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
     common = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_experts_per_tok": 2}
-    config = transformers.AutoConfig.for_model(family, initializer_range=0.2, **common, **heads, **sizes)
+    config = transformers.AutoConfig.for_model(family, initializer_range=0.2, **common, **heads | sizes)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    world.run(check_transformers_plan, tmp_path)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 def check_transformers_plan(device, folder):
@@ -493,3 +499,34 @@ def test_the_example_learns_and_resumes(device, tmp_path):
     run = functools.partial(train_expert_parallel.train, mesh_of(dist.get_world_size() // 2, 2))
     first, second = run(steps=12, save=tmp_path), run(steps=1, resume=tmp_path)
     assert max(first[-1], second[0]) < 0.8 * first[0]
+
+
+@pytest.mark.parametrize("world", ["4_cpu"], indirect=True)
+def test_the_manual(world, tmp_path):
+    if torch.cuda.is_available():
+        pytest.skip("Transformers would give each rank a GPU")
+    sizes = {"num_experts": 8, "moe_intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4}
+    save_small_model(tmp_path, "qwen3_moe", **sizes)
+    world.run(run_the_manual, tmp_path)
+
+
+class Blocks(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList([torch.nn.Sequential()])
+        self.blocks[0].moe = MoE(HIDDEN, INNER, EXPERTS, TOP_K)
+
+    def forward(self, x):
+        return self.blocks[0](x).square().mean()
+
+
+def run_the_manual(device, folder):
+    from transformers import AutoModelForCausalLM
+
+    importlib.import_module("transformers_support")  # It registers the backend.
+    names = globals() | whole_case(device).arguments | {"device": device, "name": folder}
+    names |= {"AutoModelForCausalLM": AutoModelForCausalLM, "this_ranks_batch": torch.randn(9, HIDDEN)}
+    for sample in manual.samples("docs/distributed.md"):
+        names["model"] = Blocks()  # The samples are alternatives.
+        exec(sample, names)
+        assert any(isinstance(each, DTensor) for each in [names["down"], *names["model"].parameters()])

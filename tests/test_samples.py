@@ -1,0 +1,49 @@
+"""The manual's code. A page's samples run in order, as one script; test_distributed.py runs those that need ranks."""
+
+import warnings
+
+import pytest
+import torch
+
+import manual
+import moefuse
+from support import experts_case
+
+OPTIONAL_PACKAGES = {"transformers", "peft"}
+
+
+def readme_setting():
+    """The tensors that it speaks of, and a small model in a folder that has the name of the one that it downloads."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.OlmoeConfig(**sizes, vocab_size=64, num_experts=8, eos_token_id=None)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("allenai/OLMoE-1B-7B-0924")
+    return experts_case("cpu").arguments
+
+
+@pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.samples(page) and "distributed" not in page])
+def test_the_samples_run(page, tmp_path, monkeypatch):
+    samples = manual.samples(page)
+    for package in OPTIONAL_PACKAGES & {name.split(".")[0] for sample in samples for name in sample.co_names}:
+        pytest.importorskip(package)
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    names = {"__name__": "__main__"} | (readme_setting() if page == "README.md" else {})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "moefuse cannot be certain")
+        for sample in samples:
+            exec(sample, names)
+
+    if any("backward" in sample.co_names for sample in samples):
+        modules = [value for value in names.values() if isinstance(value, torch.nn.Module)]
+        tensors = [*filter(torch.is_tensor, names.values()), *(p for module in modules for p in module.parameters())]
+        gradients = [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+        assert any(gradient.dim() > 1 and gradient.any() for gradient in gradients), "the page trains nothing"
+
+
+@pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.signatures(page)])
+def test_the_signatures_are_the_real_ones(page):
+    for name, documented in manual.signatures(page):
+        home = next(module for module in (moefuse, moefuse.nn, moefuse.quant) if hasattr(module, name))
+        assert documented == manual.bare_signature(getattr(home, name)), name
