@@ -9,8 +9,11 @@ import hypothesis
 import pytest
 import torch
 
+from moefuse import _native
+
 hypothesis.settings.register_profile(
-    "seeded",
+    "quick",
+    max_examples=20,
     derandomize=True,
     database=None,
     deadline=None,
@@ -20,13 +23,19 @@ hypothesis.settings.register_profile(
     # Examples share one `device` fixture, which does no harm; and a busy machine is not a failure.
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
 )
-hypothesis.settings.load_profile("seeded")
+hypothesis.settings.register_profile("long", hypothesis.settings.get_profile("quick"), max_examples=200)
+hypothesis.settings.load_profile("quick")
+
+MARKERS = [
+    "sanitize: small ragged CUDA cases that between them launch every kernel, for compute-sanitizer",
+    "hostile: cases with wild index values, for the tools that find accesses out of bounds",
+    "alone: timings, which need the GPU to themselves",
+]
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "sanitize: small ragged CUDA cases that reach every kernel, for compute-sanitizer"
-    )
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
@@ -59,7 +68,8 @@ def dirty_gpu_memory():
     # While the cache is as it was, the same blocks come back, and the driver need not be asked to free them.
     if allocator_state() != allocator_when_dirtied:
         torch.cuda.empty_cache()
-    blocks = [torch.empty(mib << 20, dtype=torch.uint8, device="cuda").fill_(0xFF) for mib in [1] * 8 + [192]]
+    sizes = [] if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else [1] * 8 + [192]
+    blocks = [torch.empty(mib << 20, dtype=torch.uint8, device="cuda").fill_(0xFF) for mib in sizes]
     blocks.clear()
     allocator_when_dirtied = allocator_state()
     yield
@@ -84,3 +94,17 @@ def cuda(request):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     yield from prepared(request.param)
+
+
+@pytest.fixture
+def force(cuda):
+    """Overrides the choice of kernel, until the test ends."""
+    yield _native.force
+    _native.force()
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -237,6 +237,11 @@ def experts_case(
     return Case(moefuse.moe_experts, reference.moe_experts, arguments | options, grad, TOLERANCE[dtype])
 
 
+def floor_for(x, ids):
+    """The scale of a routing weight's gradient, a sum over H, where there are so few that all may cancel."""
+    return x.shape[1] ** 0.5 if (ids >= 0).sum() < 32 else 0.0
+
+
 def grouped_case(
     device, form, dtype=torch.bfloat16, *, sizes=(3, 0, 70, 141, 0, 21), spare=5, m=40, k=72, n=88, bias=False
 ):
@@ -300,23 +305,27 @@ LAYOUTS = {
 
 
 @st.composite
-def random_cases(draw, build, widths, **options):
-    """Cases from `build`, of any type, with random group sizes and `widths`, and with tensors in random layouts."""
-    options |= {
-        "dtype": st.sampled_from(FLOAT_TYPES),
-        "sizes": st.lists(st.integers(0, 3) | st.integers(0, 270), min_size=1, max_size=6),
-        **dict.fromkeys(widths, st.integers(1, 40).map(lambda n: 8 * n) | st.integers(1, 70)),
-    }
-    seed, options = draw(st.integers(0, 2**16)), draw(st.fixed_dictionaries(options))
+def random_calls(draw, build, **options):
+    """Cases from `build`, of any type, with `options` drawn from their strategies and tensors in random layouts."""
+    seed = draw(st.integers(0, 2**16))
+    options = draw(st.fixed_dictionaries({"dtype": st.sampled_from(FLOAT_TYPES)} | options))
     torch.manual_seed(seed)
     case = build(**options)
     # Nothing is expanded here: equal values have equal rounding errors, which add up instead of averaging out.
     names = st.sampled_from([name for name in LAYOUTS if "expanded" not in name])
-    layouts = draw(st.dictionaries(st.sampled_from([*case.tensors, "grad"]), names))
+    tensors = [name for name in [*case.tensors, "grad"] if case[name].dim() > 0]
+    layouts = draw(st.dictionaries(st.sampled_from(tensors), names))
     for name, layout in layouts.items():
         case = case.map(LAYOUTS[layout], name)
     note(f"{seed=}, {options=}, {layouts=}")
     return case
+
+
+def random_cases(build, widths, **options):
+    """The same for products, with random group sizes and `widths`."""
+    sizes = st.lists(st.integers(0, 3) | st.integers(0, 270), min_size=1, max_size=6)
+    width = st.integers(1, 40).map(lambda n: 8 * n) | st.integers(1, 70)
+    return random_calls(build, **options, sizes=sizes, **dict.fromkeys(widths, width))
 
 
 class Recorder(TorchDispatchMode):

@@ -1,12 +1,12 @@
-"""Calls of `grouped_matmul_finalize_routing`, with float and with quantised weights."""
+"""Calls of `grouped_matmul_finalize_routing`, with float and with quantised weights, and of `QuantizedExperts`."""
 
 import dataclasses
 
 import torch
 
 import moefuse
-from moefuse import layouts, quant, reference
-from support import TOLERANCE, Case, assert_close, normal
+from moefuse import layouts, nn, quant, reference
+from support import TOLERANCE, Case, assert_close, experts_case, normal
 
 SIZES = (3, 0, 70, 141, 0, 21)
 STORED = {"plain": lambda w: w, "nz": layouts.to_nz, "prepacked": quant.prepack}
@@ -70,3 +70,32 @@ def check(case):
     got = case.forward()
     assert_close(got, case.map(torch.Tensor.double, *case.differentiable).forward(case.reference), case.tolerance)
     return got
+
+
+def dequantized(state, name):
+    """A weight of the documented state dict, in fp64 and as `moe_experts` takes it."""
+    w, scale = state[name], state[name + "_scale"].double()
+    q = quant.unpack_int4(w) if w.dtype == torch.int32 else w
+    return (q * scale.repeat_interleave(q.shape[1] // scale.shape[1], 1)).mT
+
+
+def quantized_layer(
+    device, dtype=torch.bfloat16, *, form=(4, 32), hidden=128, inner=64, sizes=(3, 0, 70, 141, 21), **options
+):
+    """A module, and a call of it whose reference is the float layer on the weights of its state dict."""
+    experts = nn.Experts(len(sizes), hidden, inner, bias=True, device=device, dtype=dtype, **options)
+    module = nn.QuantizedExperts.from_float(experts, *form)
+    state = module.state_dict()
+    case = experts_case(device, dtype, hidden=hidden, inner=8, sizes=list(sizes), extras=True)
+    arguments = {"x": case["x"], "ids": case["expert_ids"], "weights": case["expert_weights"], "shared": case["shared"]}
+
+    def exact(x, ids, weights, **shared):
+        gate_up, down = (dequantized(state, name).to(x) for name in ("gate_up_proj", "down_proj"))
+        biases = {f"{name}_bias": state[f"{name}_proj_bias"].to(x) for name in ("gate_up", "down")}
+        return reference.moe_experts(
+            x, ids, weights, gate_up, down, **biases, **shared, **options | {"interleaved": True}
+        )
+
+    return module, dataclasses.replace(
+        case, operator=module, reference=exact, arguments=arguments | {"shared_weight": -0.6}
+    )

@@ -1,50 +1,26 @@
-"""The rules that every operator keeps: accuracy, registration, compilation, graphs, streams and reproducibility."""
+"""The rules that every operator keeps: derivatives, registration, compilation, graphs, streams and reproducibility."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from support import (
-    FORMS,
-    HALF_TYPES,
-    TOLERANCE,
     Recorder,
-    addmm_case,
     assert_close,
     assert_identical,
     experts_case,
-    grouped_case,
     raises_naming,
     reordered,
 )
-from support_finalize import finalize_case
-from support_router import ROUTER_OPERATORS, router_case
+from support_operators import OPERATORS, operator_case
 
 
-@pytest.fixture(params=["moe_experts", "lora", *FORMS, "addmm", "finalize", *ROUTER_OPERATORS])
+@pytest.fixture(params=OPERATORS)
 def build(request):
-    """Makes a call of each operator in turn. Calls with the same `rows` differ in values and groups, not in shapes."""
-
-    def build(device, dtype=torch.bfloat16, rows=232, width=72):
-        if request.param in ROUTER_OPERATORS:
-            return router_case(device, request.param, dtype, rows, width)
-        if request.param in ("moe_experts", "lora"):
-            ranks = {"gate_up": 12, "down": 16} if request.param == "lora" else None
-            case = experts_case(device, dtype, tokens=rows, hidden=width, k=3, extras=True, ranks=ranks)
-            case = case.map(reordered, "down")
-            case["expert_ids"][: torch.randint(rows // 2, ()), 0] = -1
-            return case
-        *sizes, spare = torch.tensor([0, *sorted(torch.randint(rows, (5,)).tolist()), rows]).diff().tolist()
-        if request.param == "addmm":
-            return addmm_case(device, "ragged_m", dtype, source_type=dtype, sizes=sizes, spare=spare, k=width)
-        if request.param == "finalize":
-            return finalize_case(device, dtype, sizes=sizes, spare=spare, k=width)
-        m = rows if request.param == "batched" else 40
-        return grouped_case(device, request.param, dtype, sizes=sizes, spare=spare, m=m, k=width, bias=True)
-
-    return build
+    return partial(operator_case, request.param)
 
 
 def registered(case):
@@ -55,16 +31,6 @@ def as_in_schema(arguments):
     """A schema takes a scale that is a tensor under a name of its own."""
     rows = {name for name in ("alpha", "beta") if torch.is_tensor(arguments.get(name))}
     return {f"row_{name}" if name in rows else name: value for name, value in arguments.items()}
-
-
-@pytest.mark.parametrize("build", ["moe_experts", *FORMS, "addmm", "softmax_grad", "softmax_grad_front"], indirect=True)
-@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
-def test_error_is_at_most_twice_that_of_eager_pytorch(device, build, dtype):
-    case = build(device, dtype, rows=600, width=264)
-    ours, eager, exact = case.run(), case.map(torch.Tensor.cpu).run(case.reference), case.exact()
-    for name, want in exact.items():
-        error = ((eager[name] - want).norm() / want.norm()).item()
-        assert_close(ours[name], want, max(2 * error, TOLERANCE[torch.float32]), name)
 
 
 def test_gradient_of_a_sum(device, build):
@@ -87,6 +53,26 @@ def test_backward_can_be_repeated(device, build):
 
     case = build(device)
     assert_identical(case.run(after_one_backward), case.run())
+
+
+def test_a_second_derivative_is_right_or_refused(device, build):
+    case = build(device, torch.float32, rows=20, width=16)
+
+    def curvature(operator):
+        leaves = case.training()
+        inputs = [leaves[name] for name in case.differentiable]
+        loss = leaves.forward(operator).square().sum()
+        gradients = torch.autograd.grad(loss, inputs, create_graph=True)
+        # With the loss in the sum, a gradient that merely lost its history would pass for a constant.
+        return torch.autograd.grad(loss + sum(gradient.square().sum() for gradient in gradients), inputs)
+
+    try:
+        got = curvature(case.operator)
+    except RuntimeError as error:
+        assert "has no second derivative" in str(error)
+    else:
+        for name, ours, want in zip(case.differentiable, got, curvature(case.reference), strict=True):
+            assert_close(ours, want, 1e-4, name)
 
 
 def test_the_result_may_be_changed_in_place(device, build):

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from support import (
@@ -17,16 +17,12 @@ from support import (
     assert_identical,
     assert_zero,
     experts_case,
+    floor_for,
     random_cases,
     reordered,
 )
 
 PER_TOKEN = ["x", "expert_ids", "expert_weights", "shared", "grad"]
-
-
-def floor_for(case):
-    """The scale of a routing weight's gradient, a sum over H, where there are so few that all may cancel."""
-    return case["x"].shape[1] ** 0.5 if (case["expert_ids"] >= 0).sum() < 32 else 0.0
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
@@ -118,7 +114,7 @@ def test_a_zero_routing_weight_has_a_gradient(device):
 @pytest.mark.parametrize("size", [0, 1])
 def test_empty_and_single_axes(device, size, axis, dtype):
     case = experts_case(device, dtype, extras=True, **{axis: size})
-    case.check(floor=floor_for(case))
+    case.check(floor=floor_for(case["x"], case["expert_ids"]))
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
@@ -226,7 +222,6 @@ def test_one_expert_named_in_every_slot(device):
     experts_case(device, k=3, extras=True).map(lambda ids: torch.full_like(ids, 4), "expert_ids").check()
 
 
-@settings(max_examples=40)
 @given(data=st.data())
 def test_random_calls(device, data):
     cases = random_cases(
@@ -239,4 +234,4 @@ def test_random_calls(device, data):
     )
     case = data.draw(cases)
     train = data.draw(st.lists(st.sampled_from(case.differentiable), unique=True), "train")
-    case.check(train=train, floor=floor_for(case))
+    case.check(train=train, floor=floor_for(case["x"], case["expert_ids"]))

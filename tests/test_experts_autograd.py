@@ -68,15 +68,6 @@ def test_no_gradient_is_computed_for_a_frozen_input(device, frozen):
     assert case[frozen].numel() not in sizes_made_by_backward(set(case.differentiable) - {frozen})
 
 
-def test_a_second_derivative_raises(device):
-    case = experts_case(device).training()
-    loss = case.forward().sum()
-    # With the loss in the sum, a gradient that merely lost its history would pass for a constant.
-    with pytest.raises(RuntimeError, match=r"second|twice"):
-        (gradient,) = torch.autograd.grad(loss, case["x"], create_graph=True)
-        (loss + gradient.square().sum()).backward()
-
-
 @pytest.mark.parametrize("name", ["x", "expert_weights", "gate_up", "down"])
 def test_changing_an_input_before_backward_raises(device, name):
     case = experts_case(device).training()

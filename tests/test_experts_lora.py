@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from moefuse import _native
 from support import (
     FLOAT_TYPES,
     LAYOUTS,
@@ -49,14 +48,11 @@ def test_ranks(device, rank, names):
     "variant", [{"portable": True}, {"slabs": 2, "tickets": 0}, {"slabs": 4, "tickets": 1}], ids=str
 )
 @pytest.mark.parametrize(("hidden", "inner"), [(8, 520), (64, 256), (128, 64), (264, 8), (584, 328)])
-def test_kernel_variants_on_edge_widths(cuda, variant, hidden, inner):
-    _native.force(**variant)
-    try:
-        case = adapted(cuda, hidden=hidden, inner=inner, ranks={"gate_up": 72, "down": 16})
-        case.check()
-        case.map(reordered, "gate_up", "down").check()
-    finally:
-        _native.force()
+def test_kernel_variants_on_edge_widths(cuda, force, variant, hidden, inner):
+    force(**variant)
+    case = adapted(cuda, hidden=hidden, inner=inner, ranks={"gate_up": 72, "down": 16})
+    case.check()
+    case.map(reordered, "gate_up", "down").check()
 
 
 def test_more_tiles_than_multiprocessors(cuda):
@@ -74,7 +70,6 @@ def test_layouts_of_the_factors(device, layout):
     assert_identical(case.run(), case.map(torch.Tensor.contiguous, *FACTORS).run())
 
 
-@settings(max_examples=15)
 @given(data=st.data())
 def test_random_calls(device, data):
     ranks = st.dictionaries(st.sampled_from(list(BOTH)), st.integers(2, 80), min_size=1)

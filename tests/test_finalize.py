@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from moefuse import layouts
@@ -20,13 +20,6 @@ def build(request):
     return build
 
 
-@pytest.fixture
-def reproducible():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_float_weights_in_either_storage_order(device, dtype):
@@ -35,7 +28,6 @@ def test_float_weights_in_either_storage_order(device, dtype):
     assert case.map(reordered, "w").check()["w"].mT.is_contiguous()
 
 
-@settings(max_examples=15)
 @given(data=st.data())
 def test_random_shapes_and_layouts(device, data):
     data.draw(random_cases(lambda **options: finalize_case(device, out_rows=40, **options), "kn")).check(floor=1.0)
@@ -107,7 +99,7 @@ def test_empty_axes(device, build, sizes):
     check(build(device, **sizes))
 
 
-def test_the_reproducible_mode(device, build, reproducible):
+def test_the_reproducible_mode(device, build, deterministic):
     case = build(device, sizes=(300, 0, 500, 200) if device == "cuda" else (30, 0, 50), out_rows=7)
     first = check(case)
     assert all(torch.equal(case.forward(), first) for _ in range(5))

@@ -8,12 +8,12 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import moefuse
-from moefuse import _native, compat, layouts, quant
-from support import Recorder, assert_close, raises_naming, reordered
+from moefuse import compat, layouts, quant
+from support import LAYOUTS, Recorder, assert_close, raises_naming, reordered
 from support_finalize import STORED, check, integers, quantized_case
 
 finalize = moefuse.grouped_matmul_finalize_routing
@@ -54,16 +54,13 @@ def test_an_output_of_several_stripes(cuda, dtype):
     check(quantized_case(cuda, dtype, 4, stored="prepacked", n=1280, sizes=[700, 0, 900, 129] * 5, out_rows=8000))
 
 
+@pytest.mark.sanitize
 @modes
-def test_the_portable_kernel(cuda, dtype, bits):
-    _native.force(portable=True)
-    try:
-        check(quantized_case(cuda, dtype, bits, stored="nz", scales=2, offsets=4, n=136))
-    finally:
-        _native.force()
+def test_the_portable_kernel(cuda, force, dtype, bits):
+    force(portable=True)
+    check(quantized_case(cuda, dtype, bits, stored="nz", scales=2, offsets=4, n=136))
 
 
-@settings(max_examples=20)
 @given(data=st.data())
 def test_random_shapes(device, data):
     bits, spans = data.draw(st.sampled_from([8, 4])), data.draw(st.integers(1, 4))
@@ -77,7 +74,9 @@ def test_random_shapes(device, data):
         "sizes": st.lists(st.integers(20, 140), min_size=1, max_size=4),
     }
     torch.manual_seed(0)
-    check(quantized_case(device, bits=bits, **data.draw(st.fixed_dictionaries(options))))
+    case = quantized_case(device, bits=bits, **data.draw(st.fixed_dictionaries(options)))
+    layout = data.draw(st.sampled_from([name for name in LAYOUTS if "expanded" not in name]), "layout")
+    check(case.map(LAYOUTS[layout]))
 
 
 @pytest.mark.parametrize("bits", [8, 4])

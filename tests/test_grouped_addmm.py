@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import moefuse
@@ -137,7 +137,6 @@ def test_autocast_casts_the_operands_alone(device, dtype):
     assert_identical({"result": outcome["result"], "source": case["source"]}, {"result": want, "source": want})
 
 
-@settings(max_examples=40)
 @given(data=st.data())
 def test_random_calls(device, data):
     options = {"form": st.sampled_from(ADDMM_FORMS), "spare": st.integers(0, 140)}

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from support import (
@@ -197,7 +197,6 @@ def test_backward_keeps_nothing_but_the_operands(device, form):
     assert saved_bytes(grouped_case(device, form, bias=True).map(LAYOUTS["odd_offset"], "mat_a", "mat_b")) == 0
 
 
-@settings(max_examples=60)
 @given(data=st.data())
 def test_random_calls(device, data):
     options = {"form": st.sampled_from(FORMS), "spare": st.integers(0, 140), "bias": st.booleans()}

@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moefuse import _native, grouped_addmm_
+from moefuse import grouped_addmm_
 from support import (
     FLOAT_TYPES,
     FORMS,
@@ -63,12 +63,6 @@ CROWDED_LAYERS = {
     "deep_everywhere": {"tokens": 1500, "hidden": 1096, "inner": 1096, "experts": 5},
     "small_experts": {"tokens": 1500, "hidden": 328, "inner": 264, "experts": 40},
 }
-
-
-@pytest.fixture
-def force(cuda):
-    yield _native.force
-    _native.force()
 
 
 @pytest.fixture(params=VARIANTS)
@@ -228,13 +222,6 @@ for _ in range(3):
     assert [part.count("portable kernel") for part in done.stderr.split("now in fp32")] == [0, 1], done.stderr
 
 
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize("hidden", [520, 67])
 def test_a_token_does_not_depend_on_its_batch(cuda, deterministic, hidden, dtype):
@@ -336,7 +323,7 @@ def test_ragged_addmm(cuda, n, source_type, form):
     check_addmm(addmm_case(cuda, form, source_type=source_type, sizes=[3, 0, 141, 24], spare=0, m=37, n=n))
 
 
-@pytest.mark.sanitize
+@pytest.mark.hostile
 @pytest.mark.parametrize("form", FORMS[:3])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_ragged_products_with_wild_offsets(cuda, dtype, form):

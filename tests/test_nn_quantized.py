@@ -1,51 +1,33 @@
 """`nn.QuantizedExperts`, and the conversion of a model's experts."""
 
-import dataclasses
 from functools import partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from moefuse import nn, quant, reference
-from support import FLOAT_TYPES, Recorder, assert_close, assert_identical, experts_case, raises_naming
+from moefuse import nn
+from support import (
+    FLOAT_TYPES,
+    Recorder,
+    assert_close,
+    assert_identical,
+    experts_case,
+    floor_for,
+    raises_naming,
+    random_cases,
+)
+from support_finalize import quantized_layer
 
-WEIGHTS = ("gate_up_proj", "down_proj")
-
-
-def dequantized(state, name):
-    """A weight of the documented state dict, in fp64 and as `moe_experts` takes it."""
-    w, scale = state[name], state[name + "_scale"].double()
-    q = quant.unpack_int4(w) if w.dtype == torch.int32 else w
-    return (q * scale.repeat_interleave(q.shape[1] // scale.shape[1], 1)).mT
-
-
-def layer_case(
-    device, dtype=torch.bfloat16, *, form=(4, 32), hidden=128, inner=64, sizes=(3, 0, 70, 141, 21), **options
-):
-    """A module, and a call of it whose reference is the float layer on the weights of its state dict."""
-    experts = nn.Experts(len(sizes), hidden, inner, bias=True, device=device, dtype=dtype, **options)
-    module = nn.QuantizedExperts.from_float(experts, *form)
-    state = module.state_dict()
-    case = experts_case(device, dtype, hidden=hidden, inner=8, sizes=list(sizes), extras=True)
-    arguments = {"x": case["x"], "ids": case["expert_ids"], "weights": case["expert_weights"], "shared": case["shared"]}
-
-    def exact(x, ids, weights, **shared):
-        gate_up, down = (dequantized(state, name).to(x) for name in WEIGHTS)
-        biases = {f"{name}_bias": state[f"{name}_proj_bias"].to(x) for name in ("gate_up", "down")}
-        return reference.moe_experts(
-            x, ids, weights, gate_up, down, **biases, **shared, **options | {"interleaved": True}
-        )
-
-    return module, dataclasses.replace(
-        case, operator=module, reference=exact, arguments=arguments | {"shared_weight": -0.6}
-    )
+SMOOTH = ["swiglu", "geglu", "geglu_tanh", "swiglu_oai", "silu", "gelu"]
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize("form", [(8,), (4, 32)], ids=str)
 def test_gradients_pass_through_the_frozen_weights(device, dtype, form):
-    layer_case(device, dtype, form=form)[1].check()
+    quantized_layer(device, dtype, form=form)[1].check()
 
 
 @pytest.mark.parametrize(
@@ -53,13 +35,15 @@ def test_gradients_pass_through_the_frozen_weights(device, dtype, form):
 )
 @pytest.mark.parametrize(("hidden", "inner", "bits"), [(272, 208, 4), (37, 19, 8)])
 def test_activations_and_odd_widths(device, options, hidden, inner, bits):
-    layer_case(device, form=(bits,), hidden=hidden, inner=inner, **options)[1].check()
+    quantized_layer(device, form=(bits,), hidden=hidden, inner=inner, **options)[1].check()
 
 
 @pytest.mark.parametrize("form", [(8, None, 16), (4, 128, 16), (8, None, 8), (4, None, 8), (4, 64, 8)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_wide_layers_with_groups_around_the_tiles(cuda, form, dtype):
-    _, case = layer_case(cuda, dtype, form=form, hidden=896, inner=384, sizes=(1, 32, 33, 0, 64, 65, 128, 129, 300))
+    _, case = quantized_layer(
+        cuda, dtype, form=form, hidden=896, inner=384, sizes=(1, 32, 33, 0, 64, 65, 128, 129, 300)
+    )
     if form[2] == 16:
         case.check()
     else:
@@ -69,7 +53,7 @@ def test_wide_layers_with_groups_around_the_tiles(cuda, form, dtype):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("form", [(8, None, 8), (4, 32, 8)], ids=str)
 def test_int8_activations_are_close_and_refuse_gradients(device, form):
-    _, case = layer_case(device, form=form)
+    _, case = quantized_layer(device, form=form)
     case = case.but(shared=None)
     assert_close(case.forward(), case.exact()["result"], 2e-2)
     with raises_naming("activation_bits"):
@@ -86,16 +70,35 @@ def test_eight_bits_follow_the_float_layer(device, options):
 
 @pytest.mark.parametrize("name", ["x", "weights", "shared"])
 def test_each_gradient_alone(device, name):
-    layer_case(device)[1].check(train=[name])
+    quantized_layer(device)[1].check(train=[name])
+
+
+def test_a_second_derivative_is_refused(device):
+    case = quantized_layer(device)[1].training()
+    (gradient,) = torch.autograd.grad(case.forward().square().sum(), case["x"], create_graph=True)
+    with raises_naming("QuantizedExperts", "second derivative"):
+        gradient.sum().backward()
+
+
+@given(data=st.data())
+def test_random_calls(device, data):
+    def build(hidden, inner, bits, grouped, **options):
+        multiple = 32 if grouped else 8 if bits == 4 else 1
+        hidden, inner = (size + -size % multiple for size in (hidden, inner))
+        return quantized_layer(device, form=(bits, 32 if grouped else None), hidden=hidden, inner=inner, **options)[1]
+
+    options = {"bits": st.sampled_from([4, 8]), "grouped": st.booleans(), "activation": st.sampled_from(SMOOTH)}
+    case = data.draw(random_cases(build, ["hidden", "inner"], **options))
+    case.check(floor=floor_for(case["x"], case["ids"]))
 
 
 def test_no_tokens(device):
-    outcome = layer_case(device)[1].map(lambda tensor: tensor[:0]).run()
+    outcome = quantized_layer(device)[1].map(lambda tensor: tensor[:0]).run()
     assert outcome["result"].shape == outcome["x"].shape == (0, 128)
 
 
 def test_fake_kernels_compilation_and_autocast(device):
-    module, case = layer_case(device, torch.float32)
+    module, case = quantized_layer(device, torch.float32)
     with Recorder() as recorder:
         case.run()
     assert len(recorder.primitives) == 2
@@ -112,7 +115,7 @@ def test_fake_kernels_compilation_and_autocast(device):
 @pytest.mark.parametrize("assign", [False, True])
 def test_the_state_dict_round_trips_through_safetensors(device, tmp_path, assign):
     safetensors = pytest.importorskip("safetensors.torch")
-    module, case = layer_case(device, inner=128)
+    module, case = quantized_layer(device, inner=128)
     state = module.state_dict()
     assert (state["gate_up_proj"].shape, state["down_proj"].shape) == ((5, 128, 32), (5, 128, 16))
     safetensors.save_file(state, tmp_path / "experts.safetensors")
@@ -124,7 +127,7 @@ def test_the_state_dict_round_trips_through_safetensors(device, tmp_path, assign
 
 
 def test_there_is_one_copy_of_the_weights_and_casts_spare_the_scales(device):
-    module, _ = layer_case(device)
+    module, _ = quantized_layer(device)
     state = module.state_dict()
     assert all(tensor.is_cpu for tensor in state.values())
     assert sum(each.untyped_storage().nbytes() for each in module.buffers()) == sum(
@@ -134,22 +137,22 @@ def test_there_is_one_copy_of_the_weights_and_casts_spare_the_scales(device):
 
 
 def test_a_state_dict_that_does_not_fit_is_refused_untouched(device):
-    module, _ = layer_case(device)
+    module, _ = quantized_layer(device)
     before, other = (
         {name: each.clone() for name, each in module.state_dict().items()},
-        layer_case(device)[0].state_dict(),
+        quantized_layer(device)[0].state_dict(),
     )
     with raises_naming("format_version", "2", "Upgrade"):
         module.load_state_dict(other | {"format_version": torch.tensor(2)})
     with raises_naming("gate_up_proj", "bits"):
-        module.load_state_dict(layer_case(device, form=(8, 32))[0].state_dict())
+        module.load_state_dict(quantized_layer(device, form=(8, 32))[0].state_dict())
     with raises_naming("gate_up_proj_scale", "group_size"):
-        module.load_state_dict(layer_case(device, form=(4, 64))[0].state_dict())
+        module.load_state_dict(quantized_layer(device, form=(4, 64))[0].state_dict())
     assert_identical(module.state_dict(), before)
 
 
 def test_wrong_arguments_are_named(device):
-    _, case = layer_case(device)
+    _, case = quantized_layer(device)
     for name, wrong in ("x", case.map(lambda x: x[:, 1:], "x")), ("expert_ids", case.map(torch.Tensor.float, "ids")):
         with raises_naming(name):
             wrong.forward()

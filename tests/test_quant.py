@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from moefuse import quant
 from support import FLOAT_TYPES, LAYOUTS, normal, raises_naming
@@ -32,16 +34,34 @@ def test_weights_are_within_half_a_step(device, bits, group_size):
     assert (q[0].abs().amax(0) == 2 ** (bits - 1) - 1).all()
 
 
+def check_rounding(x):
+    q, scale = quant.quantize_per_token(x)
+    want = x.cpu().float().abs().amax(1) / 127
+    assert torch.equal(scale.cpu(), want)
+    assert torch.equal(q.cpu(), (x.cpu() / want[:, None]).nan_to_num().round().to(torch.int8))
+
+
+def check_stats(x):
+    size = x.cpu().double().abs()
+    shares = [100 * mask.double().mean() for mask in (size >= 2, (size > 0) & (size < 0.125))]
+    want = [float(each) for each in (size.mean(), size.std(correction=0), size.max(), *shares)]
+    assert [float(each) for each in quant.stats(x, 2.0, 0.125)] == pytest.approx(want, 1e-6)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize("width", [1, 37, 2056])
 def test_tokens_are_rounded_to_their_own_scales(device, dtype, width):
     x = normal(9, width, device=device, dtype=dtype) * torch.logspace(-2, 2, 9, device=device, dtype=dtype)[:, None]
     x[0] = 0
-    q, scale = quant.quantize_per_token(x)
-    want = x.cpu().float().abs().amax(1) / 127
-    assert torch.equal(scale.cpu(), want)
-    assert torch.equal(q.cpu(), (x.cpu() / want[:, None]).nan_to_num().round().to(torch.int8))
+    check_rounding(x)
+
+
+@given(st.sampled_from(FLOAT_TYPES), st.integers(4, 40), st.integers(4, 2100), st.sampled_from(list(LAYOUTS)))
+def test_random_tensors(device, dtype, rows, width, layout):
+    x = LAYOUTS[layout](normal(rows, width, device=device, dtype=dtype))
+    check_rounding(x)
+    check_stats(x)
 
 
 def test_what_is_not_finite_shows_in_the_scale(device):
@@ -58,10 +78,7 @@ def test_what_is_not_finite_shows_in_the_scale(device):
 def test_stats(device, dtype, count):
     x = normal(count, device=device, dtype=dtype)
     x[:3] = torch.tensor([0.0, -2.0, 0.125])
-    size = x.double().abs()
-    shares = [100 * mask.double().mean() for mask in (size >= 2, (size > 0) & (size < 0.125))]
-    want = [size.mean(), size.std(correction=0), size.max(), *shares]
-    assert [float(each) for each in quant.stats(x, 2.0, 0.125)] == pytest.approx([float(each) for each in want], 1e-6)
+    check_stats(x)
 
 
 def test_empty_tensors(device):

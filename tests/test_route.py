@@ -1,13 +1,15 @@
 """`route`: the choice, the weights and their gradient."""
 
+from functools import partial
+
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import moefuse
 from moefuse import reference
-from support import FLOAT_TYPES, LAYOUTS, assert_close, assert_identical, raises_naming
+from support import FLOAT_TYPES, LAYOUTS, assert_close, assert_identical, raises_naming, random_calls
 from support_router import route_case, spread_logits
 
 # Every size of team, with rows that can be read in packs and rows that cannot.
@@ -21,6 +23,7 @@ def assert_same_choice(logits, k, **options):
     assert_identical({"ids": got.cpu()}, {"ids": reference.route(logits.cpu().double(), k, **on_cpu)[1]})
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize(("experts", "k"), SIZES)
 def test_choice_weights_and_gradient(device, dtype, experts, k):
@@ -39,7 +42,6 @@ def test_logits_that_differ_in_their_last_bits_or_not_at_all(device, experts, k,
     assert_same_choice(logits.to(device), k)
 
 
-@settings(max_examples=40)
 @given(st.data(), st.integers(1, 12), st.integers(2, 40) | st.sampled_from([64, 300]), st.sampled_from(FLOAT_TYPES))
 def test_groups_and_ties_between_them(device, data, groups, size, dtype):
     top_groups = data.draw(st.integers(1, groups))
@@ -63,6 +65,7 @@ def test_the_bias_and_the_groups_steer_the_choice_alone(device, score, groups, b
     assert not weights.requires_grad
 
 
+@pytest.mark.sanitize
 @scores
 @pytest.mark.parametrize("experts", [8, 60, 1024])
 @pytest.mark.parametrize("steered", [False, True])
@@ -122,18 +125,26 @@ def test_any_strides(device, layout):
     assert_identical(case.run(), case.map(torch.Tensor.contiguous).run())
 
 
+@given(data=st.data())
+def test_random_calls(device, data):
+    experts = data.draw(st.integers(3, 40) | st.integers(3, 700), "experts")
+    options = {
+        "tokens": st.integers(8, 300),
+        "k": st.integers(2, min(experts, 64)),
+        "score": st.sampled_from(["softmax", "sigmoid"]),
+        "renormalize": st.booleans(),
+        "scale": st.sampled_from([1.0, 2.5]),
+    }
+    case = data.draw(random_calls(partial(route_case, device, experts=experts), **options))
+    assert_same_choice(**case.arguments)
+    case.check()
+
+
 @scores
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_gradcheck(score, renormalize):
     logits = spread_logits("cpu", torch.float64, 4, 6).requires_grad_()
     assert torch.autograd.gradcheck(lambda x: moefuse.route(x, 3, score=score, renormalize=renormalize)[0], logits)
-
-
-def test_a_second_derivative_is_refused():
-    logits = torch.randn(4, 6, requires_grad=True)
-    (gradient,) = torch.autograd.grad(moefuse.route(logits, 2)[0].sum(), logits, create_graph=True)
-    with raises_naming("route", "second derivative"):
-        gradient.sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,21 @@
 """`balance_loss` and `z_loss`."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import moefuse
-from support import FLOAT_TYPES, LAYOUTS, assert_identical, raises_naming
+from support import FLOAT_TYPES, LAYOUTS, assert_identical, raises_naming, random_calls
 from support_router import loss_case
 
 both = pytest.mark.parametrize("name", ["balance_loss", "z_loss"])
 
 
+@pytest.mark.sanitize
 @both
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize(("tokens", "experts"), [(3000, 8), (70, 60), (300, 128), (33, 513), (9, 4096)])
@@ -46,6 +50,13 @@ def test_without_tokens_the_loss_is_zero(device, name):
 def test_any_strides(device, name, layout):
     case = loss_case(device, name)
     assert_identical(case.map(LAYOUTS[layout], *case.tensors).run(), case.run())
+
+
+@both
+@given(data=st.data())
+def test_random_calls(device, name, data):
+    options = {"tokens": st.integers(8, 600), "experts": st.integers(4, 700), "k": st.integers(1, 9)}
+    data.draw(random_calls(partial(loss_case, device, name), masked=st.booleans(), **options)).check()
 
 
 @both

@@ -1,18 +1,21 @@
 """`softmax_grad` and `softmax_grad_front`: every length of row, padding, the NZ layout, and wrong arguments."""
 
+from functools import partial
+
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import moefuse
 from moefuse.layouts import to_nz
-from support import FLOAT_TYPES, LAYOUTS, assert_close, assert_identical, raises_naming
+from support import FLOAT_TYPES, LAYOUTS, assert_close, assert_identical, raises_naming, random_calls
 from support_router import softmax_case
 
 both = pytest.mark.parametrize("name", ["softmax_grad", "softmax_grad_front"])
 
 
+@pytest.mark.sanitize
 @both
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize(
@@ -57,7 +60,6 @@ def test_the_front_is_not_rounded_before_it_is_subtracted(device):
     assert moefuse.softmax_grad(grad, y).tolist() == [-0.5, 0.5]  # bf16 has no 257
 
 
-@settings(max_examples=30)
 @given(st.data(), st.sampled_from(FLOAT_TYPES), st.booleans(), st.integers(1, 3), st.integers(1, 150))
 def test_padding_may_hold_anything(device, data, dtype, nz, tiles, bands):
     height, width = 16 * tiles, 16 * bands if nz else bands
@@ -68,6 +70,14 @@ def test_padding_may_hold_anything(device, data, dtype, nz, tiles, bands):
     (case.map(to_nz, "grad_", "y").but(layout="nz") if nz else case).check(floor=1.0)
 
 
+@both
+@given(data=st.data())
+def test_random_calls(device, name, data):
+    shapes = st.tuples(st.integers(1, 3), st.integers(8, 20), st.integers(8, 70) | st.integers(8, 3000))
+    data.draw(random_calls(partial(softmax_case, device, name), shape=shapes)).check()
+
+
+@pytest.mark.sanitize
 def test_nz_gives_the_sums_of_the_plain_matrix(device):
     case = softmax_case(device, "softmax_grad_front", torch.float32, (32, 20_000))
     assert_close(case.map(to_nz, "grad_", "y").but(layout="nz").forward(), case.forward(), 1e-5)

@@ -1,0 +1,36 @@
+"""A call of every operator, by name, for the tests of the rules that they all keep."""
+
+import torch
+
+from support import FORMS, addmm_case, experts_case, grouped_case, reordered
+from support_finalize import finalize_case, quantized_case, quantized_layer
+from support_router import ROUTER_OPERATORS, router_case
+
+OPERATORS = ["moe_experts", "lora", *FORMS, "addmm", "finalize", *ROUTER_OPERATORS]
+
+#: These have frozen weights that are no arguments of the call, and widths that are multiples of 32.
+QUANTIZED = ["finalize_w8a16", "finalize_w4a16", "quantized_experts"]
+
+
+def operator_case(name, device, dtype=torch.bfloat16, rows=232, width=72):
+    """Calls with the same `rows` differ in values and groups, not in shapes."""
+    if name in ROUTER_OPERATORS:
+        return router_case(device, name, dtype, rows, width)
+    if name in ("moe_experts", "lora"):
+        ranks = {"gate_up": 12, "down": 16} if name == "lora" else None
+        case = experts_case(device, dtype, tokens=rows, hidden=width, k=3, extras=True, ranks=ranks)
+        case["expert_ids"][: torch.randint(rows // 2, ()), 0] = -1
+        return case.map(reordered, "down")
+    *sizes, spare = torch.tensor([0, *sorted(torch.randint(rows, (5,)).tolist()), rows]).diff().tolist()
+    if name in QUANTIZED:
+        width += -width % 32
+        if name == "quantized_experts":
+            return quantized_layer(device, dtype, hidden=width, sizes=sizes)[1]
+        bits, scales = (8, 1) if name == "finalize_w8a16" else (4, width // 32)
+        return quantized_case(device, dtype, bits, scales=scales, sizes=sizes, spare=spare, k=width, out_rows=None)
+    if name == "addmm":
+        return addmm_case(device, "ragged_m", dtype, source_type=dtype, sizes=sizes, spare=spare, k=width)
+    if name == "finalize":
+        return finalize_case(device, dtype, sizes=sizes, spare=spare, k=width)
+    m = rows if name == "batched" else 40
+    return grouped_case(device, name, dtype, sizes=sizes, spare=spare, m=m, k=width, bias=True)

@@ -1,0 +1,61 @@
+"""Every result and gradient is at most twice as far from fp64 as eager PyTorch's in the same type.
+
+Run as a script, this prints the table in docs/testing.md.
+"""
+
+import pytest
+import torch
+
+from support import FLOAT_TYPES
+from support_operators import OPERATORS, QUANTIZED, operator_case
+
+# An error this small is two roundings to fp32. Below it the ratio is chance: eager's may be zero.
+NEGLIGIBLE = torch.finfo(torch.float32).eps
+
+CALLS = [
+    (name, dtype)
+    for name in [*OPERATORS, *QUANTIZED]
+    for dtype in FLOAT_TYPES
+    if not (name.endswith("a16") and dtype == torch.float32)
+]
+
+
+def errors(name, device, dtype):
+    """Our relative error and that of the reference on the same device, for the result and for each gradient."""
+    torch.manual_seed(0)
+    case = operator_case(name, device, dtype, rows=600, width=264)
+    outcomes = case.run(), case.run(case.reference)
+    return {
+        key: [((outcome[key].to(want) - want).norm() / want.norm()).item() for outcome in outcomes]
+        for key, want in case.exact().items()
+    }
+
+
+def ratio(ours, eager):
+    return ours / max(eager, NEGLIGIBLE)
+
+
+@pytest.mark.parametrize(("name", "dtype"), CALLS, ids=str)
+def test_error_is_at_most_twice_that_of_eager_pytorch(device, name, dtype):
+    assert not {key: pair for key, pair in errors(name, device, dtype).items() if not ratio(*pair) <= 2}
+
+
+def print_table(device):
+    def cell(name, dtype):
+        if (name, dtype) not in CALLS:
+            return ""
+        pairs = errors(name, device, dtype)
+        result = pairs.pop("result")
+        worst = max(pairs.values(), key=lambda pair: ratio(*pair))
+        return " | ".join(f"{ours:.1e} ({ratio(ours, eager):.2f})" for ours, eager in (result, worst))
+
+    print("| Operator | bf16 result | gradient | fp16 result | gradient | fp32 result | gradient |")
+    print("|---" * 7 + "|")
+    for name in [*OPERATORS, *QUANTIZED]:
+        print(f"| {name} | {' | '.join(cell(name, dtype) or '|' for dtype in FLOAT_TYPES)} |")
+
+
+if __name__ == "__main__":
+    has_gpu = torch.cuda.is_available()
+    print(f"{torch.cuda.get_device_name() if has_gpu else 'CPU'}, torch {torch.__version__}\n")
+    print_table("cuda" if has_gpu else "cpu")

@@ -1,0 +1,104 @@
+"""A long run beside other work, and how cost grows with the number of tokens."""
+
+import resource
+from collections import deque
+
+import pytest
+import torch
+
+from moefuse import nn
+from support import assert_identical, experts_case
+
+HIDDEN, MOST_TOKENS = 128, 2048
+CYCLE = 250  # steps, after which the token counts repeat
+
+
+class BusyStream:
+    """Keeps another stream at work on cuBLAS's kernels and on ours, which then compete for multiprocessors."""
+
+    def __init__(self):
+        self.stream, self.graph, self.pending = torch.cuda.Stream(), torch.cuda.CUDAGraph(), deque()
+        self.matrix = torch.randn(2048, 2048, device="cuda", dtype=torch.bfloat16)
+        self.case = experts_case("cuda", tokens=4000, hidden=256, inner=256, k=4)
+        self.work()
+        with torch.cuda.graph(self.graph):
+            for _ in range(8):
+                self.work()
+
+    def work(self):
+        return self.matrix @ self.matrix, self.case.forward()
+
+    def top_up(self):
+        while self.pending and self.pending[0].query():
+            self.pending.popleft()
+        with torch.cuda.stream(self.stream):
+            while len(self.pending) < 3:
+                self.graph.replay()
+                self.pending.append(self.stream.record_event())
+
+
+def train(device, steps, each_step=lambda step: None):
+    """Teaches a layer to reverse its input. Returns its state and the losses."""
+    torch.manual_seed(0)
+    layer = nn.MoE(HIDDEN, 64, 16, 4, bias=True, bias_rate=1e-3, renormalize=True, device=device)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=5.0)
+    data = torch.randn(2 * MOST_TOKENS, HIDDEN, device=device)
+    counts = (MOST_TOKENS ** torch.rand(CYCLE)).int().tolist()
+    losses = torch.zeros(steps, device=device)
+    for step in range(steps):
+        each_step(step)
+        x = data[step % MOST_TOKENS :][: counts[step % CYCLE]].requires_grad_()
+        with torch.autocast(device, torch.bfloat16):
+            loss = (layer(x) - x.detach().flip(1)).square().sum() / (MOST_TOKENS * HIDDEN)
+        (loss + 1e-3 * layer.router.balance_loss()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        layer.router.update_bias()
+        losses[step] = loss.detach()
+    return layer.state_dict() | {"losses": losses}
+
+
+def test_a_short_run_repeats():
+    assert_identical(train("cpu", 10), train("cpu", 10))
+
+
+def test_a_long_run_keeps_its_memory_and_repeats(cuda):
+    busy, memory = BusyStream(), []
+
+    def each_step(step):
+        busy.top_up()
+        if step % CYCLE == 0:
+            host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+            memory.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), host_bytes))
+
+    first = train(cuda, 5000, each_step)
+    (*early, early_host), (*late, late_host) = memory[4], memory[-1]
+    assert late == early
+    assert late_host - early_host < 4 << 20
+    assert first["losses"][-CYCLE:].sum() < 0.5 * first["losses"][:CYCLE].sum()
+    assert_identical(train(cuda, 5000), first)  # Alone this time, so that every kernel's timing differs.
+
+
+@pytest.mark.alone
+def test_time_and_memory_are_linear_in_the_tokens(cuda):
+    layer = nn.MoE(2048, 768, 128, 8, device=cuda, dtype=torch.bfloat16)
+
+    def cost(tokens):
+        x = torch.randn(tokens, 2048, device=cuda, dtype=torch.bfloat16, requires_grad=True)
+        times = []
+        for _ in range(4):
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            begin.record()
+            torch.autograd.grad(layer(x), [x, *layer.parameters()], x)
+            end.record()
+            end.synchronize()
+            times.append(begin.elapsed_time(end))
+        return min(times), torch.cuda.max_memory_allocated() - before
+
+    costs = {factor: cost(16384 * factor) for factor in (1, 2, 5, 10)}
+    for factor, (time, memory) in costs.items():
+        print(f"{16384 * factor} tokens: {time:.1f} ms, {memory >> 20} MiB")
+        # A card throttles on power in the longer steps.
+        assert time <= 1.25 * factor * costs[1][0] and memory <= 1.01 * factor * costs[1][1], costs
