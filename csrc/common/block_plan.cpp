@@ -5,6 +5,8 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "common/block_patches.h"
+
 namespace moefuse {
 namespace {
 
@@ -38,9 +40,13 @@ struct Sections {
     return {count, length, take<int32_t>(count + 1), take<Entry>(blocks), take<int32_t>(count)};
   }
 
-  BlockPlan plan(const BlockGrid& grid) {
-    return {grid.size, grid.blocks, lines(grid.rows, grid.columns, grid.blocks),
-            lines(grid.columns, grid.rows, grid.blocks), take<Place>(grid.blocks)};
+  BlockPlan plan(const BlockGrid& grid, int patches) {
+    return {grid.size,
+            grid.blocks,
+            lines(grid.rows, grid.columns, grid.blocks),
+            lines(grid.columns, grid.rows, grid.blocks),
+            take<Place>(grid.blocks),
+            {patches, take<BlockPatches::Member>(grid.blocks), take<BlockPatches::Patch>(patches)}};
   }
 };
 
@@ -128,13 +134,18 @@ BlockGrid BlockGrid::of(int64_t size, int64_t height, int64_t width, int64_t blo
   return {static_cast<int>(size), rows, columns, static_cast<int>(blocks)};
 }
 
-int64_t BlockGrid::table_words() const {
+int64_t BlockGrid::table_words(int patches) const {
   Sections sections = {nullptr};
-  sections.plan(*this);
+  sections.plan(*this, patches);
   return sections.words;
 }
 
-BlockPlan BlockGrid::plan(const int32_t* tables) const { return Sections{tables}.plan(*this); }
+int BlockGrid::patches_in(int64_t words) const {
+  const int64_t patches = (words - table_words(0)) / int64_t{sizeof(BlockPatches::Patch) / sizeof(int32_t)};
+  return std::clamp<int64_t>(patches, ceil_div(blocks, BlockPatches::Patch::capacity(size)), blocks);
+}
+
+BlockPlan BlockGrid::plan(const int32_t* tables, int patches) const { return Sections{tables}.plan(*this, patches); }
 
 Places order_blocks(const BlockGrid& grid, const bool* mask, bool z_order) {
   Places places;
@@ -148,8 +159,8 @@ Places order_blocks(const BlockGrid& grid, const bool* mask, bool z_order) {
 }
 
 std::vector<int32_t> plan_blocks(const BlockGrid& grid, const int64_t* coords) {
-  std::vector<int32_t> tables(grid.table_words());
-  const BlockPlan plan = grid.plan(tables.data());
+  std::vector<int32_t> tables(grid.table_words(0));
+  BlockPlan plan = grid.plan(tables.data(), 0);
   for (int block = 0; block < grid.blocks; ++block) {
     const int64_t row = *coords++, column = *coords++;
     require(within(row, int64_t{grid.rows}) && within(column, int64_t{grid.columns}), "coords must lie within ",
@@ -158,6 +169,12 @@ std::vector<int32_t> plan_blocks(const BlockGrid& grid, const int64_t* coords) {
   }
   fill_lines(plan, plan.rows, kRows);
   fill_lines(plan, plan.columns, kColumns);
+
+  const auto [members, patches] = deal_into_patches(plan);
+  tables.resize(grid.table_words(patches.size()));
+  plan = grid.plan(tables.data(), patches.size());
+  std::copy(members.begin(), members.end(), writable(plan.patches.members));
+  std::copy(patches.begin(), patches.end(), writable(plan.patches.patches));
   return tables;
 }
 

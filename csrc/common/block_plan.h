@@ -1,7 +1,7 @@
 // The planner: from a mask to the order of its blocks, and from their places to the tables that the kernels read.
 //
-// The tables' format is private to one build and is never stored. Their sections' sizes follow from a BlockGrid alone,
-// so the host can find them without reading the device.
+// The tables' format is private to one build and is never stored. Their sections' sizes follow from a BlockGrid and
+// their whole length, so the host can find them without reading the device.
 #pragma once
 
 #include <vector>
@@ -19,9 +19,11 @@ struct MOEFUSE_EXPORT BlockGrid {
   // Of a weight [height, width]. Throws std::invalid_argument unless the kernels can take it.
   static BlockGrid of(int64_t size, int64_t height, int64_t width, int64_t blocks);
 
-  int64_t table_words() const;
+  int64_t table_words(int patches) const;
+  // Of the counts that this grid can have, the one whose tables come nearest to that length.
+  int patches_in(int64_t words) const;
   // `tables` are aligned to 16 bytes, and are not read.
-  BlockPlan plan(const int32_t* tables) const;
+  BlockPlan plan(const int32_t* tables, int patches) const;
 };
 
 using Places = std::vector<BlockPlan::Place>;

@@ -18,6 +18,32 @@ struct BlockLines {
   const int32_t* by_size;  // [count]: the lines, those with most blocks first
 };
 
+// The blocks, dealt into patches whose gradients need few features of x and grad. One CTA makes a patch's gradients.
+struct BlockPatches {
+  struct alignas(16) Patch {
+    static constexpr int kChunks = 32, kChunk = 32;  // It may have that many chunks of that many features.
+
+    struct Chunk {
+      uint32_t index : 24, is_grad : 8;
+    };
+
+    int32_t first, count;  // of its members
+    Chunk chunks[kChunks];
+
+    // How many blocks of `size` a CTA has registers for.
+    static MOEFUSE_INLINE constexpr int capacity(int size) { return size == 8 ? 256 : 32768 / (size * size); }
+  };
+
+  struct alignas(8) Member {
+    int32_t block;
+    uint16_t row, column;  // where its features of x and of grad start among those of the patch's chunks
+  };
+
+  int count;
+  const Member* members;  // [blocks]
+  const Patch* patches;   // [count]
+};
+
 // A layout's tables, which lie in one int32 tensor. The counts come from the host and can be trusted. What the pointers
 // lead to may be anything, and must cause neither an access out of bounds nor a hang.
 struct BlockPlan {
@@ -29,6 +55,7 @@ struct BlockPlan {
   int blocks;
   BlockLines rows, columns;
   const Place* places;  // [blocks]
+  BlockPatches patches;
 };
 
 // Activations [samples, features]. One stride is 1. The other one and `data` are multiples of 16 bytes.

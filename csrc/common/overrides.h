@@ -14,6 +14,7 @@ struct Overrides {
   std::atomic<bool> portable{portable_by_default()};
   std::atomic<int> slabs{0};     // tile width; 0 chooses
   std::atomic<int> tickets{-1};  // 1: tiles go to whoever is free; 0: in a fixed rotation; -1 chooses
+  std::atomic<int> band{-1};     // strips that a block-sparse product streams x past; 0: no streaming; -1 chooses
 };
 
 MOEFUSE_EXPORT Overrides& overrides();

@@ -35,10 +35,10 @@ Tensor padded_like(const Tensor& matrix) {
 }  // namespace
 
 BlockLayout::BlockLayout(const Tensor& tables, const Sizes& sizes, const Argument& anchor)
-    : grid_(grid_of(sizes)), anchor_(anchor), tables_(tables) {
+    : grid_(grid_of(sizes)), patches_(grid_.patches_in(tables.numel())), anchor_(anchor), tables_(tables) {
   Argument("tables", tables)
       .has_type(ScalarType::Int, "")
-      .has_shape({grid_.table_words()}, "of a layout with these sizes")
+      .has_shape({grid_.table_words(patches_)}, "of a layout with these sizes")
       .is_with(anchor);
   tables_ = as_dense(tables);
 }

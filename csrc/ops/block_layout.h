@@ -15,13 +15,14 @@ class BlockLayout {
   int64_t out_features() const { return int64_t{grid_.columns} * grid_.size; }
   int64_t blocks() const { return grid_.blocks; }
   Sizes w_sizes() const { return {grid_.blocks, grid_.size, grid_.size}; }
-  BlockPlan plan() const { return grid_.plan(static_cast<const int32_t*>(tables_.data_ptr())); }
+  BlockPlan plan() const { return grid_.plan(static_cast<const int32_t*>(tables_.data_ptr()), patches_); }
 
   void check_blocks(const Argument& blocks) const;
   void check_gate(const OptionalTensor& gate) const;
 
  private:
   BlockGrid grid_;
+  int patches_;
   Argument anchor_;
   Tensor tables_;
 };

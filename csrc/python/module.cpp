@@ -9,15 +9,17 @@ namespace py = pybind11;
 
 namespace {
 
-void force(std::optional<bool> portable, int slabs, int tickets) {
+void force(std::optional<bool> portable, int slabs, int tickets, int band) {
   if (slabs != 0 && slabs != 2 && slabs != 4)
     throw py::value_error("slabs must be 0, 2 or 4, but is " + std::to_string(slabs));
   if (tickets < -1 || tickets > 1)
     throw py::value_error("tickets must be -1, 0 or 1, but is " + std::to_string(tickets));
+  if (band < -1) throw py::value_error("band must be at least -1, but is " + std::to_string(band));
   moefuse::Overrides& overrides = moefuse::overrides();
   overrides.portable = portable.value_or(moefuse::portable_by_default());
   overrides.slabs = slabs;
   overrides.tickets = tickets;
+  overrides.band = band;
 }
 
 }  // namespace
@@ -25,6 +27,7 @@ void force(std::optional<bool> portable, int slabs, int tickets) {
 PYBIND11_MODULE(_native, module) {
   module.attr("cuda_architectures") = py::tuple(py::str(MOEFUSE_CUDA_ARCHS).attr("split")());
   module.def("force", &force, py::arg("portable") = py::none(), py::arg("slabs") = 0, py::arg("tickets") = -1,
+             py::arg("band") = -1,
              "Overrides the choice of CUDA kernel for the whole process; with no arguments, restores it.");
   module.def(
       "portable_is_forced", [] { return moefuse::overrides().portable.load(); },
