@@ -7,9 +7,11 @@ product. This one tries a fixed grid of the same four parameters, compiled befor
 import importlib.util
 import itertools
 import multiprocessing
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +22,14 @@ from .timing import elapsed_ms
 
 Parameters = dict[str, int]
 SMALLEST_BLOCK = 16
+MOST_WORKERS = 16  # Each has a CUDA context.
+
+
+class Sizes(NamedTuple):
+    block_size: int
+    width: int
+    blocks: int
+    samples: int
 
 
 def candidates(block_size: int, samples: int) -> list[Parameters]:
@@ -47,30 +57,35 @@ def require_kernel(block_size: int, device: torch.device) -> None:
 
 def tune(matrix: Tensor, x: Tensor, capture: Callable[[Callable[[], Tensor]], Callable[[], object]]) -> Parameters:
     """The fastest parameters for matrix @ x. A launch takes the host longer than some kernels take, hence `capture`."""
-    timed = []
+    timed, failure = [], {}
     for parameters in candidates(matrix.values().shape[-1], x.shape[1]):
-        with reported({}):  # Some need more shared memory than there is.
+        with reported(failure):  # Some need more shared memory than there is.
             step = capture(partial(product, matrix, x, parameters))
             step()
             timed.append((elapsed_ms(step, 4, x.device), parameters))
     if not timed:
-        raise Unavailable("none of its configurations runs on this GPU")
+        raise RuntimeError(f"none of its configurations runs; the last gave {failure.get('failed')}")
     return min(timed, key=lambda pair: pair[0])[1]
 
 
-def compile_one(block_size: int, samples: int, parameters: Parameters) -> None:
-    """Triton specialises on whether sizes divide by 16, so a small matrix stands for the real one."""
-    like = {"device": "cuda", "dtype": torch.bfloat16}
+def compile_one(sizes: Sizes, parameters: Parameters) -> None:
+    """Triton specialises on strides, one of which is the number of blocks, so the stand-in has the real sizes."""
+    block_size, width, blocks, samples = sizes
+    side, like = width // block_size, {"device": "cuda", "dtype": torch.bfloat16}
+    starts, columns = (torch.arange(side + 1) * side).clamp(max=blocks), torch.arange(blocks) % side
+    values = torch.empty(blocks, block_size, block_size, **like)
     with reported({}):
-        matrix = torch.ones(256, 256, **like).to_sparse_bsr((block_size, block_size))
-        product(matrix, torch.ones(256, samples, **like), parameters)
+        matrix = torch.sparse_bsr_tensor(starts, columns, values, (width, width), check_invariants=False, **like)
+        product(matrix, torch.empty(width, samples, **like), parameters)
 
 
-def precompile(sizes: Iterable[tuple[int, int]], options: Options) -> None:
-    """Fills Triton's cache on disk for these pairs of block size and samples."""
+def precompile(products: Iterable[Sizes], options: Options) -> None:
+    """Fills Triton's cache on disk."""
     if options.device.type != "cuda" or options.workers < 2:
         return
-    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
-        for block_size, samples in sizes:
-            for parameters in candidates(block_size, samples) if block_size >= SMALLEST_BLOCK else ():
-                pool.submit(compile_one, block_size, samples, parameters)
+    began = time.monotonic()
+    with ProcessPoolExecutor(min(options.workers, MOST_WORKERS), multiprocessing.get_context("spawn")) as pool:
+        for sizes in products:
+            for parameters in candidates(sizes.block_size, sizes.samples) if sizes.block_size >= SMALLEST_BLOCK else ():
+                pool.submit(compile_one, sizes, parameters)
+    print(f"Compiled BSR's candidates in {time.monotonic() - began:.0f} s", flush=True)

@@ -148,6 +148,22 @@ def test_the_addmm_suite(run):
         assert records["moefuse"]["speed"] > 0
 
 
+def test_the_sparse_suite(run):
+    status, results = run("sparse")
+    assert status == 0
+    assert list(results["gated/16"]) == ["moefuse", "open", "pruned", "dense"]
+    assert results["few/32"]["bsr"]["skipped"]
+    for case, records in results.items():
+        assert 0 < records["moefuse"]["error"] < 1e-2
+        assert records["moefuse"]["break_even" if case.startswith("even") else "speed"] > 0
+
+
+def test_the_break_even_density_lies_between_the_nearest_two(module):
+    break_even = module("suites.sparse").break_even
+    assert break_even({0.1: 5, 0.2: 2, 0.6: 0.4, 1: 0.1}) == pytest.approx(0.3)
+    assert break_even({0.5: 3, 1: 1.1}) == 1
+
+
 def test_every_mode_of_the_finalising_product_is_right_and_timed(run):
     status, results = run("finalize")
     assert status == 0

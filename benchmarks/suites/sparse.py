@@ -2,7 +2,7 @@
 
     forward, train   y alone; y with the gradients of x and w
     first            y with the features on the first axis
-    gated            half of the gates are closed; `pruned` is the same product without those blocks
+    gated            half of the gates are closed; `open` has them all open, and `pruned` lacks those blocks
     few              a batch of 32. One graph holds so many weights that none is still in L2 when its turn comes.
     even, even-train the density at which moefuse is as fast as dense, between the two nearest that were timed
 
@@ -40,8 +40,16 @@ class Product:
     batch: int
     backward: bool = False
     feature_axis: int = -1
-    gated: bool = False
+    closed: float | None = None  # the share of the gates, if there are any
     cold: bool = False
+
+    @property
+    def gated(self) -> bool:
+        return self.closed is not None
+
+    @property
+    def blocks(self) -> int:
+        return max(round(self.density * (self.width // self.block_size) ** 2), 2)
 
     @property
     def suits_bsr(self) -> bool:
@@ -53,7 +61,7 @@ def products(width: int, batch: int, few_width: int, block_sizes: Sequence[int])
         "forward": {},
         "train": {"backward": True},
         "first": {"feature_axis": 0},
-        "gated": {"gated": True, "density": 0.5},
+        "gated": {"closed": 0.5, "density": 0.5},
         "even": {"density": None},
         "even-train": {"density": None, "backward": True},
     }
@@ -70,15 +78,15 @@ class Operands:
     def __init__(self, case: Product, device: torch.device) -> None:
         self.case, self.device = case, device
         side = case.width // case.block_size
-        mask = torch.randperm(side * side).view(side, side) < max(round(case.density * side * side), 2)
+        mask = torch.randperm(side * side).view(side, side) < case.blocks
         self.layout = moefuse.BlockSparseLayout(mask, case.block_size)
         self.w = torch.randn(self.layout.w_shape, device=device, dtype=DTYPE)
         shape = (case.width, case.batch) if case.feature_axis == 0 else (case.batch, case.width)
         self.x, self.grad = torch.randn(2, *shape, device=device, dtype=DTYPE)
         self.gate = None
         if case.gated:
-            is_open = torch.randperm(self.layout.blocks, device=device) % 2
-            self.gate = is_open * (0.5 + torch.rand(self.layout.blocks, device=device))
+            is_open = torch.randperm(case.blocks, device=device) >= case.closed * case.blocks
+            self.gate = is_open * (0.5 + torch.rand(case.blocks, device=device))
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         """[K, C], as `nn.Linear` stores it."""
@@ -178,21 +186,26 @@ def sweep(case: Product, options: Options) -> dict[str, Record]:
 def measure(case: Product, options: Options) -> dict[str, Record]:
     if case.density is None:
         return sweep(case, options)
-    takes_part = {"pruned": case.gated, "bsr": case.suits_bsr}
-    names = [name for name in options.contenders if takes_part.get(name, True)]
-    return timed(Operands(case, options.device).enter, names, options)
+    operands = Operands(case, options.device)
+
+    def enter(name: str) -> Entry:
+        return (Operands(replace(case, closed=0), options.device) if name == "open" else operands).enter(name)
+
+    takes_part = {"open": case.gated, "pruned": case.gated, "bsr": case.suits_bsr}
+    return timed(enter, [name for name in options.contenders if takes_part.get(name, True)], options)
 
 
 def prepare(cases: Sequence[Product], options: Options) -> None:
-    if "bsr" in options.contenders:
-        bsr.precompile(dict.fromkeys((case.block_size, case.batch) for case in cases if case.suits_bsr), options)
+    sizes = [bsr.Sizes(case.block_size, case.width, case.blocks, case.batch) for case in cases if case.suits_bsr]
+    if sizes and "bsr" in options.contenders:
+        bsr.precompile(dict.fromkeys(sizes), options)
 
 
 SUITE = Suite(
     summary="Block-sparse products in bf16, by the size of a block",
     cases=products(4096, 8192, 12288, list(DENSITIES)),
     toy_cases=products(128, 64, 256, [16]),
-    contenders=("moefuse", "pruned", "dense", "bsr"),
+    contenders=("moefuse", "open", "pruned", "dense", "bsr"),
     columns=(
         Column("us", "µs", ".1f"),
         Column("speed", "times dense", ".2f"),
