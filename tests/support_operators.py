@@ -5,8 +5,9 @@ import torch
 from support import FORMS, addmm_case, experts_case, grouped_case, reordered
 from support_finalize import finalize_case, quantized_case, quantized_layer
 from support_router import ROUTER_OPERATORS, router_case
+from support_sparse import sparse_case
 
-OPERATORS = ["moe_experts", "lora", *FORMS, "addmm", "finalize", *ROUTER_OPERATORS]
+OPERATORS = ["moe_experts", "lora", *FORMS, "addmm", "finalize", *ROUTER_OPERATORS, "sparse", "sparse_first"]
 
 #: These have frozen weights that are no arguments of the call, and widths that are multiples of 32.
 QUANTIZED = ["finalize_w8a16", "finalize_w4a16", "quantized_experts"]
@@ -21,6 +22,8 @@ def operator_case(name, device, dtype=torch.bfloat16, rows=232, width=72):
         case = experts_case(device, dtype, tokens=rows, hidden=width, k=3, extras=True, ranks=ranks)
         case["expert_ids"][: torch.randint(rows // 2, ()), 0] = -1
         return case.map(reordered, "down")
+    if name.startswith("sparse"):
+        return sparse_case(device, dtype, samples=rows, **({"size": 64, "axis": 0} if name == "sparse_first" else {}))
     *sizes, spare = torch.tensor([0, *sorted(torch.randint(rows, (5,)).tolist()), rows]).diff().tolist()
     if name in QUANTIZED:
         width += -width % 32

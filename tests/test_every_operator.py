@@ -16,6 +16,7 @@ from support import (
     reordered,
 )
 from support_operators import OPERATORS, operator_case
+from support_sparse import with_tables
 
 
 @pytest.fixture(params=OPERATORS)
@@ -28,7 +29,8 @@ def registered(case):
 
 
 def as_in_schema(arguments):
-    """A schema takes a scale that is a tensor under a name of its own."""
+    """A schema takes a scale that is a tensor under a name of its own, and a layout as its tables and sizes."""
+    arguments = with_tables(arguments)
     rows = {name for name in ("alpha", "beta") if torch.is_tensor(arguments.get(name))}
     return {f"row_{name}" if name in rows else name: value for name, value in arguments.items()}
 
@@ -124,8 +126,8 @@ def test_opcheck(device, build):
     case = build(device).training()
     operator = registered(case).default
     positional = [argument.name for argument in operator._schema.arguments if not argument.kwarg_only]
-    keywords = {name: value for name, value in as_in_schema(case.keywords).items() if name not in positional}
-    torch.library.opcheck(operator, tuple(case.keywords[name] for name in positional), keywords)
+    keywords = as_in_schema(case.keywords)
+    torch.library.opcheck(operator, tuple(keywords.pop(name) for name in positional), keywords)
 
 
 def test_fake_kernels_describe_the_primitives(device, build):

@@ -1,6 +1,6 @@
 """Where the blocks of a block-sparse weight lie."""
 
-import operator
+import zlib
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,39 +9,16 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from moefuse._block_checks import (
+    check_shape,
+    checked_block_size,
+    checked_coords,
+    checked_mask,
+    checked_shape,
+    coords_of_bsr,
+)
 from moefuse._constants import on_device
 from moefuse._library import native, require_tensors
-
-BLOCK_SIZES = (8, 16, 32, 64, 128)
-
-
-def checked_block_size(block_size: int) -> int:
-    if not isinstance(block_size, int | np.integer) or block_size not in BLOCK_SIZES:
-        raise ValueError(f"block_size must be 8, 16, 32, 64 or 128, but is {block_size!r}")
-    return int(block_size)
-
-
-def _as_array(name: str, values: Tensor | ArrayLike) -> NDArray[Any]:
-    if isinstance(values, Tensor):
-        if values.is_meta:
-            raise ValueError(f"{name} must have values, but is on the meta device")
-        values = values.detach().to_dense().cpu()
-        return (values.double() if values.is_floating_point() else values).numpy()  # NumPy has no bfloat16.
-    try:
-        return np.asarray(values)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array: {error}") from None
-
-
-def _checked_mask(mask: Tensor | ArrayLike) -> NDArray[np.bool_]:
-    array = _as_array("mask", mask)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"mask must be an array or tensor of booleans or real numbers, but holds {array.dtype}")
-    if array.ndim != 2:
-        raise ValueError(f"mask must have shape [C/b, K/b], but has {list(array.shape)}")
-    if array.dtype.kind == "f" and np.isnan(array).any():
-        raise ValueError("mask must be zero or not zero for each block, but holds NaN")
-    return np.ascontiguousarray(array != 0)
 
 
 class BlockSparseLayout:
@@ -54,31 +31,28 @@ class BlockSparseLayout:
     """
 
     def __init__(self, mask: Tensor | ArrayLike, block_size: int, z_order: bool = True) -> None:
-        block_size, mask = checked_block_size(block_size), _checked_mask(mask)
-        rows, columns = mask.shape
-        self._plan(
-            native().order_blocks(mask, block_size, z_order), rows * block_size, columns * block_size, block_size
-        )
+        block_size = checked_block_size(block_size)
+        mask = checked_mask(mask, block_size)
+        coords = native().order_blocks(mask, block_size, bool(z_order))
+        self._plan(coords, mask.shape[0] * block_size, mask.shape[1] * block_size, block_size)
 
     @classmethod
     def from_coords(cls, coords: Tensor | ArrayLike, shape: tuple[int, int], block_size: int) -> Self:
         """The layout of a weight of `shape` (C, K) whose block i lies at `coords[i]`, in any order."""
-        array = _as_array("coords", coords)
-        if array.dtype.kind not in "iu" or array.shape[1:] != (2,):
-            raise ValueError(f"coords must be integers [blocks, 2], but are {array.dtype} {list(array.shape)}")
-        if len(shape) != 2:
-            raise ValueError(f"shape must be (C, K), but is {shape}")
+        block_size = checked_block_size(block_size)
+        shape = checked_shape(shape, block_size)
         layout = cls.__new__(cls)
-        in_features, out_features = map(operator.index, shape)
-        layout._plan(array.astype(np.int64, order="C"), in_features, out_features, checked_block_size(block_size))
+        layout._plan(checked_coords(coords, shape, block_size), *shape, block_size)
         return layout
 
     def _plan(self, coords: NDArray[np.int64], in_features: int, out_features: int, block_size: int) -> None:
         tables = native().plan_blocks(coords, block_size, in_features, out_features)
         self._sizes = (in_features, out_features, len(coords), block_size)
-        self._key = (self._sizes, coords.tobytes())
+        self._key = np.concatenate([[in_features, out_features, block_size], coords.ravel()]).astype("<i8").tobytes()
+        depths = _earlier_equals(coords[:, 1])
+        self._tallest_column = int(depths.max(initial=0)) + 1
         with torch.inference_mode(False):  # Backward may save them.
-            self._tables, self._coords = torch.from_numpy(tables), torch.from_numpy(coords)
+            self._tables, self._coords, self._depths = map(torch.from_numpy, (tables, coords, depths))
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -118,6 +92,11 @@ class BlockSparseLayout:
     def density(self) -> float:
         return self.blocks / max(self.grid[0] * self.grid[1], 1)
 
+    @property
+    def checksum(self) -> int:
+        """The CRC-32 of C, K, b and the coordinates, as little-endian int64."""
+        return zlib.crc32(self._key)
+
     @cached_property
     def coords(self) -> Tensor:
         """[blocks, 2], int64, on the CPU: the (c, k) of each block. It is a copy, which the layout never reads."""
@@ -138,13 +117,9 @@ class BlockSparseLayout:
 
     def from_dense(self, dense: Tensor) -> Tensor:
         """The blocks of `dense` [C, K] that this layout has."""
-        _check_shape("dense", dense, "[C, K]", self.shape)
-        rows, columns = self.grid
-        return (
-            dense.reshape(rows, self.block_size, columns, self.block_size)
-            .transpose(1, 2)[self._places(dense)]
-            .contiguous()
-        )
+        check_shape("dense", dense, "[C, K]", self.shape)
+        (rows, columns), size = self.grid, self.block_size
+        return dense.reshape(rows, size, columns, size).transpose(1, 2)[self._places(dense)].contiguous()
 
     def to_bsr(self, w: Tensor) -> Tensor:
         """[C, K] in PyTorch's BSR format."""
@@ -158,20 +133,20 @@ class BlockSparseLayout:
 
     @classmethod
     def from_bsr(cls, bsr: Tensor) -> tuple[Self, Tensor]:
-        """The layout and `w` of a matrix [C, K] in PyTorch's BSR format. The blocks keep its order."""
+        """The layout and `w` of a matrix [C, K] in PyTorch's BSR format. The blocks come in Morton order."""
         require_tensors(bsr=bsr)
         if bsr.layout != torch.sparse_bsr or bsr.dim() != 2:
             raise ValueError(f"bsr must be a torch.sparse_bsr matrix, but is {bsr.layout} of shape {list(bsr.shape)}")
         w = bsr.values()
         if w.shape[1] != w.shape[2]:
             raise ValueError(f"bsr must have square blocks, but has {w.shape[1]} by {w.shape[2]}")
-        starts, columns = _as_array("bsr", bsr.crow_indices()), _as_array("bsr", bsr.col_indices())
-        counts = np.diff(starts)
-        if starts[:1].tolist() != [0] or (counts < 0).any() or not starts[-1] == len(columns) == len(w):
-            raise ValueError(f"bsr is damaged: its crow_indices must rise from 0 to its {len(w)} blocks")
-        coords = np.stack([np.arange(len(counts)).repeat(counts), columns], 1)
-        layout = cls.from_coords(coords, (bsr.shape[0], bsr.shape[1]), w.shape[1])
-        return layout, w.clone(memory_format=torch.contiguous_format)
+        size, coords = w.shape[1], coords_of_bsr(bsr)
+        order = np.argsort(_morton_codes(coords))
+        try:
+            layout = cls.from_coords(coords[order], (bsr.shape[0], bsr.shape[1]), size)
+        except ValueError as error:
+            raise ValueError(f"bsr gives no layout: {error}") from None
+        return layout, w[torch.from_numpy(order)].contiguous()
 
     def identity_init(
         self, scale: float = 1.0, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
@@ -185,32 +160,40 @@ class BlockSparseLayout:
     def prune(self, w: Tensor, gate: Tensor) -> tuple[Self, Tensor]:
         """Drops the blocks whose gate is 0, and folds the other gates into their blocks, which keep their order."""
         self._check_w(w)
-        _check_shape("gate", gate, "[blocks]", (self.blocks,))
+        check_shape("gate", gate, "[blocks]", (self.blocks,))
         kept = (gate != 0).cpu()
         layout = self.from_coords(self._coords[kept], self.shape, self.block_size)
         return layout, (gate[kept].to(w.device)[:, None, None] * w[kept]).to(w.dtype)
 
-    def l2_normalize(self, w: Tensor, gain: Tensor | None = None, eps: float = 1e-12) -> Tensor:
-        """Scales each output feature's weights to the length `gain` [K], or 1. It is differentiable.
-
-        w · gain / sqrt(max(Σ w², eps)), with the sum over that feature's column of the dense weight.
-        """
+    def l2_norms(self, w: Tensor, eps: float = 1e-12) -> Tensor:
+        """[K], at least float32: sqrt(max(Σ w², eps)) over each output feature's column of the dense weight."""
         self._check_w(w)
-        wide = w.to(torch.promote_types(w.dtype, torch.float32))
-        _, k = self._places(w)
-        # Unlike index_add, an accumulating index_put sums in a fixed order on CUDA.
-        sums = wide.new_zeros(self.grid[1], self.block_size).index_put((k,), wide.square().sum(1), accumulate=True)
-        scales = sums.clamp(min=eps).rsqrt()
+        squares = w.to(torch.promote_types(w.dtype, torch.float32)).square().sum(1)
+        stacks = squares.new_zeros(self._stacks_shape()).index_put(self._places_in_stacks(w), squares)
+        return stacks.sum(0).flatten().clamp(min=eps).sqrt()
+
+    def l2_normalize(self, w: Tensor, gain: Tensor | None = None, eps: float = 1e-12) -> Tensor:
+        """Scales each output feature's weights to the length `gain` [K], or 1. It is differentiable."""
+        scales = self.l2_norms(w, eps).reciprocal()
         if gain is not None:
-            _check_shape("gain", gain, "[K]", self.shape[1:])
-            scales = scales * gain.reshape(scales.shape)
-        return (wide * scales[k].unsqueeze(1)).to(w.dtype)
+            check_shape("gain", gain, "[K]", self.shape[1:])
+            scales = scales * gain
+        stacks = scales.view(self.grid[1], self.block_size).expand(self._stacks_shape())
+        return (w * stacks[self._places_in_stacks(w)].unsqueeze(1)).to(w.dtype)
+
+    # A sum over a block column goes through a stack in which each block has a place of its own. To add straight into
+    # the column's total would leave the order of the terms, and so the last bits, to chance.
+    def _stacks_shape(self) -> tuple[int, int, int]:
+        return self._tallest_column, self.grid[1], self.block_size
+
+    def _places_in_stacks(self, beside: Tensor) -> tuple[Tensor, Tensor]:
+        return on_device(self._depths, beside.device), self._places(beside)[1]
 
     def _places(self, beside: Tensor) -> tuple[Tensor, ...]:
         return on_device(self._coords, beside.device).unbind(1)
 
     def _check_w(self, w: Tensor) -> None:
-        _check_shape("w", w, "[blocks, b, b]", self.w_shape)
+        check_shape("w", w, "[blocks, b, b]", self.w_shape)
 
     def __eq__(self, other: object) -> bool:
         """Whether the same `w` stands for the same matrix in both."""
@@ -229,7 +212,13 @@ class BlockSparseLayout:
         return f"BlockSparseLayout(shape={self.shape}, block_size={self.block_size}, blocks={self.blocks})"
 
 
-def _check_shape(name: str, tensor: Tensor, axes: str, shape: tuple[int, ...]) -> None:
-    require_tensors(**{name: tensor})
-    if tensor.shape != shape:
-        raise ValueError(f"{name} must have shape {axes} = {list(shape)}, but has {list(tensor.shape)}")
+def _earlier_equals(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    """How many times each value has come before."""
+    order = np.argsort(values, kind="stable")
+    counts = np.empty_like(order)
+    counts[order] = np.arange(len(order)) - np.searchsorted(values[order], values[order])
+    return counts
+
+
+def _morton_codes(coords: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.sum([((coords >> bit) & 1) @ [1, 2] << 2 * bit for bit in range(21)], axis=0)

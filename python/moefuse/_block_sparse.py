@@ -12,7 +12,6 @@ from moefuse._library import (
     autocast_type,
     cast_type,
     publish,
-    refuse_second_derivative,
     require_one_device,
     require_tensors,
 )
@@ -57,14 +56,14 @@ def block_sparse_weight_grad(
     beta: float = 0.0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """alpha · (the gradient of `w`, summed over time steps) + beta · out, with one rounding. It has no gradients.
+    """alpha · (the gradient of `w`, summed over time steps) + beta · out, with one rounding.
 
     Args:
         xs, grads: each step's input to `block_sparse_matmul`, and the gradient of its output. Steps may differ in
             their number of samples. A lone tensor is one step.
         gate: as in `block_sparse_matmul`.
         out: `layout.w_shape`, of the inputs' type or float32. It is overwritten and returned, and with `beta=0` it is
-            not read. Without it, the result has the inputs' type.
+            not read. Without it, the result has the inputs' type, and is differentiable.
     """
     xs, grads = _steps("xs", xs), _steps("grads", grads)
     if out is not None:
@@ -78,9 +77,13 @@ def block_sparse_weight_grad(
     return _weight_grad(xs, grads, *_operands_of(layout, xs[0]), gate, feature_axis=feature_axis, alpha=alpha)
 
 
-def _operands_of(layout: BlockSparseLayout, beside: Tensor) -> tuple[Tensor, Sequence[int]]:
+def check_layout(layout: object) -> None:
     if not isinstance(layout, BlockSparseLayout):
         raise TypeError(f"layout must be a BlockSparseLayout, but is {type(layout).__name__}")
+
+
+def _operands_of(layout: BlockSparseLayout, beside: Tensor) -> tuple[Tensor, Sequence[int]]:
+    check_layout(layout)
     return layout.tables(beside.device), layout.sizes
 
 
@@ -141,7 +144,7 @@ def _accumulate(
     beta: float = 0.0,
 ) -> Tensor:
     if torch.is_grad_enabled() and out.requires_grad:
-        raise RuntimeError("block_sparse_weight_grad has no gradients, but out requires one: use torch.no_grad()")
+        raise RuntimeError("out is written in place and gets no gradient, but requires one: use torch.no_grad()")
     with torch.no_grad():
         _weight_grad_(out, _autocast(xs), _autocast(grads), gate, tables, sizes, feature_axis, alpha, beta)
     if not torch.compiler.is_compiling():  # A compiled graph counts its own writes.
@@ -170,8 +173,9 @@ def _fake_matmul(
         in_features, out_features = out_features, in_features
     if feature_axis not in (-1, 0):
         raise ValueError(f"feature_axis must be -1 or 0, but is {feature_axis}")
-    if x.dim() == 0 or x.shape[feature_axis] != in_features:
-        raise ValueError(f"x must have {in_features} features on axis {feature_axis}, but has shape {list(x.shape)}")
+    if (x.dim() != 2 if feature_axis == 0 else x.dim() == 0) or x.shape[feature_axis] != in_features:
+        wanted = f"[{in_features}, n]" if feature_axis == 0 else f"[..., {in_features}]"
+        raise ValueError(f"x must have shape {wanted} for this layout, but has {list(x.shape)}")
     shape = list(x.shape)
     shape[feature_axis] = out_features
     return x.new_empty(shape)
@@ -189,9 +193,8 @@ def _fake_grads(
     (_, _, blocks, size), _feature_axis, _alpha, needs_w = options
     _require_steps_with(xs, grads, w=w, gate=gate, tables=tables)
     real = torch.promote_types(xs[0].dtype, torch.float32)
-    return xs[0].new_empty((blocks, size, size) if needs_w else 0), xs[0].new_empty(
-        0 if w is None else blocks, dtype=real
-    )
+    d_w = xs[0].new_empty((blocks, size, size) if needs_w else 0)
+    return d_w, xs[0].new_empty(0 if w is None else blocks, dtype=real)
 
 
 @_weight_grad_.register_fake
@@ -222,5 +225,29 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return d_x, d_w if needs_w else None, d_gate if needs_gate else None, d_bias, None, None, None, None
 
 
+def _remember_steps(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    xs, grads, w, gate, tables, ctx.sizes, ctx.feature_axis, ctx.alpha, ctx.has_d_w = inputs
+    ctx.save_for_backward(w, gate, tables, *xs, *grads)
+
+
+def _differentiate_steps(ctx: Any, of_d_w: Tensor, of_d_gate: Tensor) -> tuple[Any, ...]:
+    """With S the blocks of Σ xᵀ · grad, the results were d_w = alpha · gate · S and d_gate = ⟨S, w⟩."""
+    w, gate, tables, *steps = ctx.saved_tensors
+    xs, grads = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+    needs_xs, needs_grads, needs_w, needs_gate = ctx.needs_input_grad[:4]
+    layout = tables, ctx.sizes, ctx.feature_axis
+
+    def through(tensor: Tensor, transposed: bool) -> Tensor:
+        terms = [_matmul(tensor, of_d_w, gate, None, *layout, transposed) * ctx.alpha] if ctx.has_d_w else []
+        terms += [] if w is None else [_matmul(tensor, w, of_d_gate, None, *layout, transposed)]
+        return sum(terms[1:], terms[0])
+
+    d_xs = [through(grad, True) if needed else None for grad, needed in zip(grads, needs_xs, strict=True)]
+    d_grads = [through(x, False) if needed else None for x, needed in zip(xs, needs_grads, strict=True)]
+    d_w = _grads(xs, grads, None, of_d_gate, *layout, 1.0, True)[0] if needs_w else None
+    d_gate = _grads(xs, grads, of_d_w, None, *layout, 1.0, False)[1] * ctx.alpha if needs_gate and ctx.has_d_w else None
+    return d_xs, d_grads, d_w, d_gate, None, None, None, None, None
+
+
 _matmul.register_autograd(_differentiate, setup_context=_remember)
-refuse_second_derivative(_grads, "block_sparse_matmul")
+_grads.register_autograd(_differentiate_steps, setup_context=_remember_steps)

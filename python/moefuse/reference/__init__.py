@@ -4,6 +4,7 @@ These take the operators' arguments, in any float type and on any device. They a
 host, and they leave the checking of arguments to PyTorch.
 """
 
+from ._block_sparse import block_sparse_matmul, block_sparse_weight_grad
 from ._experts import moe_experts
 from ._finalize import grouped_matmul_finalize_routing
 from ._grouped import grouped_addmm, grouped_addmm_, grouped_mm
@@ -12,6 +13,8 @@ from ._softmax_grad import softmax_grad, softmax_grad_front
 
 __all__ = [
     "balance_loss",
+    "block_sparse_matmul",
+    "block_sparse_weight_grad",
     "grouped_addmm",
     "grouped_addmm_",
     "grouped_matmul_finalize_routing",

@@ -1,0 +1,239 @@
+"""A linear layer with a block-sparse weight."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from moefuse._block_checks import check_shape
+from moefuse._block_layout import BlockSparseLayout
+from moefuse._block_sparse import block_sparse_matmul, check_layout
+from moefuse.nn import _block_state
+from moefuse.nn._block_init import INITIALISERS, default_bounds
+from moefuse.nn._block_pruning import keep_blocks, largest_blocks, refill, require_resizable
+
+
+class BlockSparseLinear(torch.nn.Module):
+    """y = x · W + bias, where W [C, K] has the blocks of `layout`. docs/block-sparse.md is its guide.
+
+    Args:
+        gated: adds `gate` [blocks], a float32 factor for each block, which starts at 1. At 0 its block costs no time.
+        normalize: adds `gain` [K], which starts at 1. Each output feature's weights are scaled to that length, before
+            the gates.
+        init: "default" (as `torch.nn.Linear`, by each feature's own fan-in), "identity" or "orthogonal".
+        feature_axis: -1 for x [..., C], or 0 for x [C, n].
+    """
+
+    format_version = _block_state.FORMAT_VERSION
+
+    weight: Parameter
+    bias: Parameter | None
+    gate: Parameter | None
+    gain: Parameter | None
+
+    def __init__(
+        self,
+        layout: BlockSparseLayout,
+        *,
+        bias: bool = True,
+        gated: bool = False,
+        normalize: bool = False,
+        init: str = "default",
+        feature_axis: int = -1,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_layout(layout)
+        if init not in INITIALISERS:
+            raise ValueError(f"init must be one of {', '.join(INITIALISERS)}, but is {init!r}")
+        if feature_axis not in (-1, 0):
+            raise ValueError(f"feature_axis must be -1 or 0, but is {feature_axis!r}")
+        self.init, self.feature_axis = init, feature_axis
+        self.in_features, self.out_features = layout.shape
+        dtype = dtype or torch.get_default_dtype()
+        wanted = {"weight": True, "bias": bias, "gate": gated, "gain": normalize}
+        for name, shape in _block_state.parameter_shapes(layout).items():
+            values = torch.empty(shape, device=device, dtype=_gate_type(dtype) if name == "gate" else dtype)
+            self.register_parameter(name, Parameter(values) if wanted[name] else None)
+        self._take(layout)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        if self.weight.is_meta:
+            return
+        INITIALISERS[self.init](self.weight, self.layout)
+        if self.bias is not None and self.init == "default":
+            bounds = default_bounds(self.layout).repeat_interleave(self.layout.block_size)
+            self.bias.uniform_(-1, 1).mul_(bounds.to(self.bias.device))
+        elif self.bias is not None:
+            self.bias.zero_()
+        for factors in self.gate, self.gain:
+            if factors is not None:
+                factors.fill_(1)
+
+    @classmethod
+    @torch.no_grad()
+    def from_blocks(cls, layout: BlockSparseLayout, w: Tensor, bias: Tensor | None = None, **options: Any) -> Self:
+        """The layer that computes x · layout.to_dense(w) + bias, on copies. `options` are the constructor's."""
+        check_layout(layout)
+        check_shape("w", w, "[blocks, b, b]", layout.w_shape)
+        if bias is not None:
+            check_shape("bias", bias, "[K]", layout.shape[1:])
+        device, dtype = options.pop("device", None) or w.device, options.pop("dtype", None) or w.dtype
+        layer = cls(layout, bias=bias is not None, device="meta", dtype=dtype, **options).to_empty(device=device)
+        gain = None if layer.gain is None else layout.l2_norms(w)
+        for name, values in {"weight": w, "bias": bias, "gate": w.new_ones(()), "gain": gain}.items():
+            if (parameter := getattr(layer, name)) is not None:
+                parameter.copy_(values)
+        return layer
+
+    @classmethod
+    def from_dense(
+        cls,
+        dense: torch.nn.Linear | Tensor,
+        block_size: int,
+        density: float,
+        bias: Tensor | None = None,
+        **options: Any,
+    ) -> Self:
+        """Keeps the share `density` of the blocks that has the largest L2 norms.
+
+        `dense` is a `torch.nn.Linear`, whose bias comes along, or W [C, K]: the transpose of such a layer's weight.
+        """
+        if isinstance(dense, torch.nn.Linear):
+            return cls.from_dense(dense.weight.T, block_size, density, dense.bias if bias is None else bias, **options)
+        layout = largest_blocks(dense, block_size, density)
+        return cls.from_blocks(layout, layout.from_dense(dense.detach()), bias, **options)
+
+    @classmethod
+    def from_bsr(cls, bsr: Tensor, bias: Tensor | None = None, **options: Any) -> Self:
+        """From W [C, K] in PyTorch's BSR format."""
+        return cls.from_blocks(*BlockSparseLayout.from_bsr(bsr), bias, **options)
+
+    @classmethod
+    def from_state_dict(cls, state_dict: Mapping[str, Tensor], prefix: str = "", *, feature_axis: int = -1) -> Self:
+        """The layer whose keys start with `prefix`, with its weight's type and device."""
+        state = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
+        layout = _block_state.read_layout(state, prefix)
+        names = ["weight", *(name for name in ("bias", "gate", "gain") if prefix + name in state)]
+        _block_state.check_parameters(state, prefix, layout, names)
+        options: dict[str, Any] = {"bias": "bias" in names, "gated": "gate" in names, "normalize": "gain" in names}
+        w = state[prefix + "weight"]
+        layer = cls(layout, **options, feature_axis=feature_axis, device="meta", dtype=w.dtype)
+        layer.to_empty(device=w.device)
+        layer.load_state_dict({key.removeprefix(prefix): value for key, value in state.items()})
+        return layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate: Tensor | None = self.gate
+        if gate is not None and gate.itemsize < 4:  # FSDP's mixed precision casts every parameter.
+            gate = gate.float()
+        return block_sparse_matmul(x, self._normalized(), self.layout, gate, self.feature_axis, bias=self.bias)
+
+    def to_dense(self) -> Tensor:
+        """W [C, K], with the gates and the normalisation applied."""
+        layout, w = self._folded()
+        return layout.to_dense(w)
+
+    def to_bsr(self) -> Tensor:
+        """W [C, K] in PyTorch's BSR format, less the closed blocks."""
+        layout, w = self._folded()
+        return layout.to_bsr(w.detach())
+
+    def folded(self) -> Self:
+        """A new layer that computes the same without gates, normalisation or closed blocks."""
+        return self.from_blocks(*self._folded(), self.bias, feature_axis=self.feature_axis).train(self.training)
+
+    @torch.no_grad()
+    def prune_(self, threshold: float = 0.0, optimizer: torch.optim.Optimizer | None = None) -> Self:
+        """Drops the blocks with |gate| ≤ `threshold`. The layer then computes what it would with those gates at 0.
+
+        The parameters stay the same objects. To go on with an optimizer, pass it: its state is cut down with them.
+        """
+        if self.gate is None:
+            raise ValueError("prune_ needs gates, but this layer was made with gated=False")
+        if not threshold >= 0:
+            raise ValueError(f"threshold must not be negative, but is {threshold}")
+        kept = ~(self.gate.abs() <= threshold)
+        if kept.all():
+            return self
+        layout = self.layout.from_coords(self.layout._coords[kept.cpu()], self.layout.shape, self.layout.block_size)
+        rescale = 1.0 if self.gain is None else layout.l2_norms(self.weight[kept]) / self.layout.l2_norms(self.weight)
+        keep_blocks([self.weight, self.gate], kept, optimizer)
+        if self.gain is not None:
+            self.gain.mul_(rescale)
+        self._take(layout)
+        return self
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, block_size={self.layout.block_size}, "
+            f"density={self.layout.density:.3g}, bias={self.bias is not None}, gated={self.gate is not None}, "
+            f"normalize={self.gain is not None}, feature_axis={self.feature_axis}"
+        )
+
+    def _normalized(self) -> Tensor:
+        return self.weight if self.gain is None else self.layout.l2_normalize(self.weight, self.gain)
+
+    def _folded(self) -> tuple[BlockSparseLayout, Tensor]:
+        w = self._normalized()
+        return (self.layout, w) if self.gate is None else self.layout.prune(w, self.gate)
+
+    def _take(self, layout: BlockSparseLayout) -> None:
+        """The tables go to the device now, so that compiled code finds every layer's there already."""
+        self.layout = layout
+        layout.tables(self.weight.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to`, `bfloat16` and the like. Gates stay float32: 16 bits would round their steps away."""
+        gates = () if self.gate is None else (self.gate, self.gate.grad)
+
+        def convert(tensor: Tensor) -> Tensor:
+            new = fn(tensor)
+            is_narrowed_gate = new.itemsize < 4 and any(tensor is gate for gate in gates)
+            return tensor.to(new.device, torch.float32) if is_narrowed_gate else new
+
+        super()._apply(convert, recurse)
+        self._take(self.layout)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update(_block_state.stored_layout(self.layout, prefix))
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        layout_keys = [prefix + key for key in _block_state.LAYOUT_KEYS]
+        if any(key in state for key in (prefix + "weight", *layout_keys)):
+            self._make_room_for(state, prefix)
+        else:
+            missing.extend(layout_keys)
+        parameters = {key: value for key, value in state.items() if key not in layout_keys}
+        super()._load_from_state_dict(parameters, prefix, metadata, strict, missing, *rest)
+        self._take(self.layout)  # With assign=True the weight may have moved.
+
+    def _make_room_for(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Takes the state's layout, after all checks. An equal layout is kept, and with it any captured graph."""
+        layout = _block_state.read_layout(state, prefix)
+        if layout.shape != self.layout.shape:
+            raise RuntimeError(f"{prefix}layout.shape is {layout.shape}, but this layer's is {self.layout.shape}")
+        own = [name for name, _ in self.named_parameters(recurse=False, remove_duplicate=False)]
+        _block_state.check_parameters(state, prefix, layout, own)
+        if not self.weight.is_meta and any(state[prefix + name].is_meta for name in own):
+            raise RuntimeError(f"{prefix}weight and the other parameters must have values, but are on the meta device")
+        if layout == self.layout:
+            return
+        resized = {name: tensor for name in ("weight", "gate") if (tensor := getattr(self, name)) is not None}
+        require_resizable(resized.values())
+        for name, parameter in resized.items():
+            refill(parameter, parameter.new_empty(state[prefix + name].shape))
+        self._take(layout)
+
+
+def _gate_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
