@@ -7,7 +7,8 @@ import statistics
 import torch
 
 import moefuse
-from train_lm import SETTINGS, compute_losses, make_batches, make_model, python_documentation, train
+from corpus import python_documentation
+from train_lm import SETTINGS, compute_losses, make_batches, make_model, train
 
 HELD_OUT_BATCHES = 8
 FORMS = {

@@ -5,19 +5,17 @@ Both runs start from the same weights and see the same batches, so their losses 
 
 import argparse
 import math
-import re
 import statistics
-import sysconfig
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, OlmoeConfig, PreTrainedModel
 
+from corpus import python_documentation
 from moefuse.integrations.transformers import register
 
 STEPS_PER_READING = 10  # reading a loss waits for the GPU, so the progress bar does it only now and then
@@ -73,17 +71,6 @@ class Result:
     def final_loss(self) -> float:
         """The mean over the last tenth of the steps, since one batch's loss is noisy."""
         return statistics.fmean(self.losses[-math.ceil(len(self.losses) / 10) :])
-
-
-def python_documentation() -> bytes:
-    """The language reference behind help(), and the standard library's docstrings: a few megabytes of English."""
-    library = Path(sysconfig.get_path("stdlib"))
-    packages = [marker.parent for marker in library.glob("*/__init__.py") if marker.parent.name != "test"]
-    files = sorted(file for folder in (library, *packages) for file in folder.glob("*.py"))
-    docstring = re.compile(rb'(?:\A|:\n) *r?"""(.+?)"""', re.DOTALL)
-    pages = [page.encode() for page in topics.values()]
-    pages += [page for file in files for page in docstring.findall(file.read_bytes())]
-    return re.sub(rb"  +", b" ", b"\n\n".join(dict.fromkeys(pages)))
 
 
 def make_batches(text: bytes, setting: Setting, steps: int, seed: int) -> torch.Tensor:
