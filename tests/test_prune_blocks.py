@@ -6,9 +6,9 @@ import prune_blocks
 
 
 def test_learned_gates_prune_better_than_chance(device, capsys, monkeypatch):
-    monkeypatch.setitem(prune_blocks.SETTINGS, device, prune_blocks.Setting(128, 16, 128, 1e-2))
-    monkeypatch.setattr(prune_blocks, "HELD_OUT", 2048)
-    prune_blocks.main(["--steps", "150", "--density", "0.25", "--device", device])
+    monkeypatch.setitem(prune_blocks.SETTINGS, device, prune_blocks.Setting(128, 16, 128, 5e-3))
+    monkeypatch.setattr(prune_blocks, "HELD_OUT", 4096)
+    prune_blocks.main(["--steps", "400", "--density", "0.25", "--device", device])
     rows = [
         [float(cell.rstrip("%")) for cell in line.split()[-3:]] for line in capsys.readouterr().out.splitlines()[-4:]
     ]
