@@ -4,6 +4,7 @@
 
 #include "common/overrides.h"
 #include "cuda/block_sparse/kernels.h"
+#include "cuda/sm90/block_sparse/kernels.h"
 #include "cuda/steps.h"
 
 namespace moefuse::cuda {
@@ -69,14 +70,26 @@ int choose_band(const SparseProduct& product, const Gpu& gpu) {
   return best;
 }
 
+template <class Step>
+bool try_wgmma([[maybe_unused]] Context& context, [[maybe_unused]] const Step& step) {
+#ifdef MOEFUSE_WITH_SM90
+  if (context.gpu().capability == 90 && !overrides().portable && overrides().band < 0)
+    return sm90::block_sparse::try_run(context, step);
+#endif
+  return false;
+}
+
 }  // namespace
 
 void run(Context& context, const SparseProduct& product) {
+  if (try_wgmma(context, product)) return;
   const Means means = means_of(context.gpu());
   const int band = choose_band(product, context.gpu());
   band == 0 ? multiply_directly(context, product, means) : multiply_streaming(context, product, means, band);
 }
 
-void run(Context& context, const SparseWeightGrad& grad) { sum_patches(context, grad, means_of(context.gpu())); }
+void run(Context& context, const SparseWeightGrad& grad) {
+  if (!try_wgmma(context, grad)) sum_patches(context, grad, means_of(context.gpu()));
+}
 
 }  // namespace moefuse::cuda
