@@ -31,7 +31,7 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     torch.manual_seed(0)
     names = {"__name__": "__main__"} | (readme_setting() if page == "README.md" else {})
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "moefuse cannot be certain")
+        warnings.filterwarnings("error", "moefuse cannot")
         for sample in samples:
             exec(sample, names)
 

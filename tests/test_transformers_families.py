@@ -1,6 +1,7 @@
 """Every experts class of the installed Transformers, found by reading its sources, in its default configuration."""
 
 import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -20,6 +21,9 @@ CLASSES = [
     for name in DECORATED_CLASS.findall(source)
 ]
 
+# Two with a norm after each expert, and two with soft caps in their activation.
+UNFUSED = {"ErgoExperts", "MuseSparkExperts", "Inkling2Experts", "Inkling2LoopExperts"}
+
 
 def default_experts(module_name, class_name):
     """Builds the class on the meta device, from the closest-named configuration of its family that suits it."""
@@ -35,6 +39,7 @@ def default_experts(module_name, class_name):
     config_classes.sort(
         key=lambda config_class: not class_name.startswith(config_class.__name__.removesuffix("Config"))
     )
+    takes_layer = "layer_idx" in inspect.signature(experts_class.__init__).parameters
     failures = []
     for config_class in config_classes:
         try:
@@ -44,7 +49,7 @@ def default_experts(module_name, class_name):
                 if name.endswith(("_experts", "intermediate_size")) and not isinstance(value, int):
                     vars(config)[name] = EXPERTS
             with torch.device("meta"):
-                return experts_class(config)
+                return experts_class(config, **{"layer_idx": 0} if takes_layer else {})
         except Exception as error:
             failures.append(f"{config_class.__name__}: {error!r}")
     pytest.fail(f"no configuration builds {class_name}: {failures}")
@@ -60,6 +65,6 @@ def test_family_is_fused_and_matches_its_eager_forward(device, module_name, clas
     experts = shrink(default_experts(module_name, class_name), device, scale=6.0)
     inputs = routed_tokens(device)
     want = results(experts, "eager", *inputs)
-    with takes_path("fused"):
+    with takes_path("unfused" if class_name in UNFUSED else "fused"):
         got = results(experts, "moefuse", *inputs)
     assert_all_close(got, want, TOLERANCE[torch.float32])

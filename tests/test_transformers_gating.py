@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from moefuse.integrations._gating import recognise_gating
+from moefuse.nn import QuantizedExperts
 from support import TOLERANCE, assert_close
 from transformers_support import EXPERTS, assert_all_close, results, routed_tokens, shrink, takes_path, transformers
 
@@ -67,7 +68,25 @@ def oai_without_clamp(self, h):
     return (up + 1) * (gate * torch.sigmoid(gate * self.alpha))
 
 
+def in_fp32(self, h):
+    gate, up = h.chunk(2, dim=-1)
+    return (self.act_fn(gate.float()) * up.float()).to(gate.dtype)
+
+
+def clamp_after_if_set(self, h):
+    gate, up = h.chunk(2, dim=-1)
+    gate = self.act_fn(gate)
+    if self.unset is not None:
+        gate = gate.clamp(max=self.unset)
+    return gate * up
+
+
 # Gatings that come close.
+
+
+def through_bf16(self, h):
+    gate, up = h.chunk(2, dim=-1)
+    return self.act_fn(gate.to(torch.bfloat16).float()) * up
 
 
 def clamp_after(self, h):
@@ -123,7 +142,7 @@ def oai_sigmoid_of_up(self, h):
 
 def branches(self, h):
     gate, up = h.chunk(2, dim=-1)
-    if self.unset is None:
+    if not self.unset:
         return F.relu(gate) * up
     return F.silu(gate) * up
 
@@ -142,7 +161,7 @@ def drops_a_result(self, h):
     return F.silu(gate) * up
 
 
-@pytest.mark.parametrize("apply_gate", [clamped, interleaved, oai_without_clamp])
+@pytest.mark.parametrize("apply_gate", [clamped, interleaved, oai_without_clamp, in_fp32, clamp_after_if_set])
 def test_new_family_with_a_known_gating_is_fused(device, apply_gate):
     assert_follows(make_experts(device, apply_gate), "fused", device)
 
@@ -151,7 +170,7 @@ def test_new_family_with_a_known_gating_is_fused(device, apply_gate):
     "apply_gate",
     [
         *(clamp_after, clamp_gate_only, clamp_both_ways, two_limits, global_limit, clamp_far_away, clamp_in_place),
-        *(up_first, oai_plus_two, oai_sigmoid_of_up, branches, catches, drops_a_result),
+        *(up_first, oai_plus_two, oai_sigmoid_of_up, branches, catches, drops_a_result, through_bf16),
     ],
 )
 def test_near_miss_runs_its_own_gating(device, apply_gate):
@@ -231,6 +250,35 @@ def test_change_after_the_first_call_is_followed(device, name):
     assert_follows(experts, "fused", device)
     change(experts)
     assert_follows(experts, path, device)
+
+
+@pytest.mark.filterwarnings("ignore:moefuse cannot be certain")
+def test_a_branch_on_none_is_followed(device):
+    torch.compiler.reset()
+    experts, inputs = make_experts(device, clamp_after_if_set), routed_tokens(device)
+    compiled = torch.compile(experts, fullgraph=True, backend="eager")
+    for experts.unset, path in (None, "fused"), (LIMIT, "unfused"), (None, "fused"):
+        assert_follows(experts, path, device)
+        assert_all_close(results(experts, "moefuse", *inputs, compiled), results(experts, "eager", *inputs), FP32)
+
+
+def test_a_norm_after_the_experts_is_applied_or_refused(device):
+    experts, (x, ids, weights) = make_experts(device), routed_tokens(device)
+
+    def norm(rows, expert_ids):
+        return F.rms_norm(rows, rows.shape[-1:]) * torch.arange(1, EXPERTS + 1, device=device)[expert_ids, None] + 1
+
+    def slot_by_slot(x, ids, weights):
+        ones = torch.ones_like(weights[:, :1])
+        return sum(weights[:, j, None] * norm(experts(x, ids[:, j, None], ones), ids[:, j]) for j in (0, 1))
+
+    want = results(experts, "eager", x, ids, weights, slot_by_slot)
+    experts.has_post_expert_norm, experts._apply_post_expert_norm = True, norm
+    ids[:, 2:] = EXPERTS
+    with takes_path("unfused"):
+        assert_all_close(results(experts, "moefuse", x, ids, weights), want, FP32)
+    with pytest.raises(ValueError, match="normalises"):
+        QuantizedExperts.from_float(experts, 8)
 
 
 def test_global_hook_is_followed(device):

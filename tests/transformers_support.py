@@ -26,6 +26,8 @@ def shrink(module, device, scale=1.0):
         setattr(module, name, torch.nn.Parameter(torch.randn(EXPERTS, *shape) * size / inputs**0.5))
         if module.has_bias:
             setattr(module, name + "_bias", torch.nn.Parameter(torch.randn(EXPERTS, outputs)))
+    if norm := getattr(module, "post_expert_norm", None):
+        norm.weight = torch.nn.Parameter(torch.randn((EXPERTS, HIDDEN)[-norm.weight.dim() :]))
     return module.to(device)
 
 
@@ -63,4 +65,4 @@ def takes_path(path):
         warnings.simplefilter("always")
         yield
     assert (fused.called, unfused.called) == (path == "fused", path == "unfused")
-    assert sum("moefuse cannot be certain" in str(warning.message) for warning in caught) == (path == "unfused")
+    assert sum("moefuse cannot" in str(warning.message) for warning in caught) == (path == "unfused")

@@ -21,12 +21,16 @@ def unfused_experts(
     up: Product,
     down: Product,
     activate: Callable[[Tensor], Tensor],
+    norm: Callable[[Tensor, Tensor], Tensor] | None,
     gate_up_lora_a: Tensor | None = None,
     gate_up_lora_b: Tensor | None = None,
     down_lora_a: Tensor | None = None,
     down_lora_b: Tensor | None = None,
 ) -> Tensor:
-    """`moe_experts` with `activate` applied to the rows of h. The result has at least fp32's precision."""
+    """`moe_experts` with `activate` applied to the rows of h. The result has at least fp32's precision.
+
+    `norm` takes the experts' outputs and the expert of each, before the routing weights.
+    """
     if expert_ids.shape[:-1] != x.shape[:-1] or expert_weights.shape != expert_ids.shape:
         raise ValueError(
             f"expert_ids and expert_weights must both be [..., k] for x {list(x.shape)}, "
@@ -43,6 +47,9 @@ def unfused_experts(
     rows = _Spread.apply(x.flatten(0, -2), slot_of_row, row_of_slot, k)
     h = _project(rows, ends, up, gate_up_lora_a, gate_up_lora_b)
     rows = _project(activate(h).to(h.dtype), ends, down, down_lora_a, down_lora_b)
+    if norm is not None:
+        # Skipped rows pass it as zeros of the last expert, and the weight 0 then takes out what it makes of them.
+        rows = norm(rows, expert_of_row.clamp(max=experts - 1))
     slots = _Spread.apply(rows, row_of_slot, slot_of_row, 1).unflatten(0, expert_ids.shape)
 
     weights = expert_weights.masked_fill(skipped, 0).to(torch.promote_types(expert_weights.dtype, torch.float32))

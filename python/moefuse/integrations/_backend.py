@@ -10,7 +10,7 @@ from torch import Tensor
 from moefuse._experts import moe_experts
 from moefuse._grouped import grouped_mm
 from moefuse._unfused import Product, unfused_experts
-from moefuse.integrations._gating import recognise_gating
+from moefuse.integrations._gating import norm_after_experts, recognise_gating
 
 
 def experts_forward(
@@ -29,12 +29,12 @@ def experts_forward(
         up, down = up.mT, down.mT
 
     x, up_bias, down_bias = _cast_like(hidden_states, up), _cast_like(up_bias, up), _cast_like(down_bias, up)
-    gating = recognise_gating(module)
-    if gating is None:
-        _warn_unfused(type(module).__name__)
+    gating, norm = recognise_gating(module), norm_after_experts(module)
+    if gating is None or norm is not None:
+        _warn_unfused(type(module).__name__, norm is not None)
         activate = module._apply_gate if module.has_gate else module.act_fn
         products = _product(up, up_bias), _product(down, down_bias)
-        out = unfused_experts(x, top_k_index, top_k_weights, up.shape[0], *products, activate, **lora)
+        out = unfused_experts(x, top_k_index, top_k_weights, up.shape[0], *products, activate, norm, **lora)
     else:
         out = moe_experts(
             x, top_k_index, top_k_weights, up, down, gate_up_bias=up_bias, down_bias=down_bias, **gating, **lora
@@ -54,9 +54,12 @@ def _cast_like(operand: Any, weight: Tensor) -> Any:
 
 
 @torch.compiler.assume_constant_result  # torch.compile cannot trace a warning, but runs this while it traces
-def _warn_unfused(class_name: str) -> None:
+def _warn_unfused(class_name: str, has_norm: bool) -> None:
     _warn_once(
-        f"moefuse cannot be certain that the activation of {class_name} is one that it fuses, so it calls the "
+        f"moefuse cannot fuse the norm that {class_name} applies to each expert's output, so it calls the module's own "
+        "functions between grouped products, which takes more time and memory."
+        if has_norm
+        else f"moefuse cannot be certain that the activation of {class_name} is one that it fuses, so it calls the "
         "module's own between two grouped products, which takes more time and memory. The cause is an activation "
         "that moefuse lacks, a customised `_apply_gate` or `act_fn`, or a hook on `act_fn`."
     )

@@ -7,8 +7,8 @@ Formulas are nested tuples, made for `match`. `self.act(h[..., ::2]) * 2` reads 
 """
 
 import dis
-from collections.abc import Callable
-from types import FunctionType
+from collections.abc import Callable, Collection
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -21,9 +21,18 @@ _FUNCTIONS = {F.silu: "silu", F.gelu: "gelu", F.relu: "relu", torch.sigmoid: "si
 # Besides jumps, the bytecode of `is`, `try`, `with`, inner functions, imports and writes to globals.
 _BEYOND_FORMULAS = ("IS_OP", "PUSH_EXC_INFO", "MAKE_FUNCTION", "IMPORT_NAME", "STORE_GLOBAL")
 
+_TYPE_OF_H = object()
 
-def read_formula(method: FunctionType) -> Formula:
-    """The formula of `method(self, h)`, or None if the method does anything more than compute one."""
+
+def branches_on_none(code: CodeType) -> bool:
+    return any(instruction.opname.endswith("_NONE") for instruction in dis.get_instructions(code))
+
+
+def read_formula(method: FunctionType, unset: Collection[str]) -> Formula:
+    """The formula of `method(self, h)`, or None if the method does anything more than compute one.
+
+    Of the attributes that it branches on, those in `unset` are None and the others are not.
+    """
     if not _has_one_meaning(method):
         return None
     steps: list[Formula] = []
@@ -33,8 +42,8 @@ def read_formula(method: FunctionType) -> Formula:
         # Attributes stay symbols, so that the formula holds whatever they are set to later.
         __slots__ = ()
 
-        def __getattribute__(self, name: str) -> _Symbol:
-            return h.step("self", name)
+        def __getattribute__(self, name: str) -> _Symbol | None:
+            return None if name in unset else h.step("self", name)
 
     try:
         formula = _formula_of(method(Module(), h))
@@ -45,11 +54,15 @@ def read_formula(method: FunctionType) -> Formula:
 
 
 def _has_one_meaning(method: FunctionType) -> bool:
-    """Whether one run on symbols stands for every call: no branch, and nothing used but the arguments and PyTorch."""
+    """Whether one run on symbols stands for every call.
+
+    It may branch only on what is None, and use nothing but its arguments and PyTorch.
+    """
     if method.__closure__ or method.__defaults__ or method.__kwdefaults__:
         return False
     for instruction in dis.get_instructions(method.__code__):
-        if instruction.opcode in dis.hasjrel or instruction.opname in _BEYOND_FORMULAS:
+        branches = instruction.opcode in dis.hasjrel and not instruction.opname.endswith(("_NONE", "JUMP_FORWARD"))
+        if branches or instruction.opname in _BEYOND_FORMULAS:
             return False
         if instruction.opname == "LOAD_GLOBAL":
             value = method.__globals__.get(instruction.argval)
@@ -113,6 +126,20 @@ class _Symbol:
 
     def clamp(self, min: object = None, max: object = None) -> "_Symbol":
         return self.step("clamp", self, min, max)
+
+    # The fused activation is computed in fp32 and rounded to the type of h, so neither cast changes the formula.
+
+    def float(self) -> "_Symbol":
+        return self
+
+    def to(self, dtype: object) -> "_Symbol":
+        if dtype is not _TYPE_OF_H:
+            raise TypeError("only back to the type of h")
+        return self
+
+    @property
+    def dtype(self) -> object:
+        return _TYPE_OF_H if self.formula[0] != "self" else object()
 
     @classmethod
     def __torch_function__(

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.nn.modules import module as torch_module
 
 from moefuse._experts import ACTIVATIONS
-from moefuse.integrations._formula import Formula, read_formula
+from moefuse.integrations._formula import Formula, branches_on_none, read_formula
 
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu", "oai": "swiglu_oai"}
 _GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
@@ -53,6 +53,11 @@ def recognise_gating(module: Any) -> dict[str, Any] | None:
     return options
 
 
+def norm_after_experts(module: Any) -> Any:
+    """The function of rows and their experts that some families apply before the routing weights, or None."""
+    return module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+
+
 def _name_of_function(owner: Any, shape: _Shape) -> str | None:
     if shape.attribute is None or shape.function == "oai":
         return shape.function
@@ -87,18 +92,34 @@ def _shape_of_method(owner: Any, name: str) -> _Shape | None:
     # torch.compile notices a patched instance only by the first lookup, and a patched `forward` only by the second.
     bound, function = getattr(owner, name), getattr(type(owner), name)
     unpatched = isinstance(bound, MethodType) and bound.__self__ is owner and bound.__func__ is function
-    return _shape_of_function(function) if unpatched and isinstance(function, FunctionType) else None
+    if not unpatched or not isinstance(function, FunctionType):
+        return None
+    unset = [each for each in _names_that_may_be_none(function) if getattr(owner, each, True) is None]
+    return _shape_of_function(function, tuple(unset))
 
 
-@torch.compiler.assume_constant_result  # torch.compile runs this while it traces, and guards on the function's code
-def _shape_of_function(method: FunctionType) -> _Shape | None:
-    return _shape_of_code(method, method.__code__)
+# torch.compile runs these two while it traces, and guards on the function's code. That code is part of the caches'
+# keys, because reloading tools replace it inside the same function.
+
+
+@torch.compiler.assume_constant_result
+def _names_that_may_be_none(method: FunctionType) -> tuple[str, ...]:
+    return _names_in_branching_code(method.__code__)
+
+
+@torch.compiler.assume_constant_result
+def _shape_of_function(method: FunctionType, unset: tuple[str, ...]) -> _Shape | None:
+    return _shape_of_code(method, method.__code__, unset)
 
 
 @functools.lru_cache(maxsize=256)
-def _shape_of_code(method: FunctionType, code: CodeType) -> _Shape | None:
-    """`code` is part of the cache's key, because reloading tools replace it inside the same function."""
-    formula = read_formula(method)
+def _names_in_branching_code(code: CodeType) -> tuple[str, ...]:
+    return code.co_names if branches_on_none(code) else ()
+
+
+@functools.lru_cache(maxsize=256)
+def _shape_of_code(method: FunctionType, code: CodeType, unset: tuple[str, ...]) -> _Shape | None:
+    formula = read_formula(method, unset)
     match formula:
         case ("mul", ("add", up, 1), ("mul", gate, ("sigmoid", ("mul", same, ("self", alpha)), None))) if same == gate:
             return _match_gated(_Shape("oai", alpha), gate, up)

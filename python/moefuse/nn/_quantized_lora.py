@@ -27,7 +27,7 @@ def adapted_forward(
     x = x.to(cast_type(x, autocast_type(x)))
     up = _product(module.gate_up_proj, module.gate_up_proj_scale, module.gate_up_proj_bias)
     down = _product(module.down_proj, module.down_proj_scale, module.down_proj_bias)
-    out = unfused_experts(x, ids, weights, module.num_experts, up, down, activate, **lora)
+    out = unfused_experts(x, ids, weights, module.num_experts, up, down, activate, None, **lora)
     return (out if shared is None else out.add(shared, alpha=shared_weight)).to(x.dtype)
 
 

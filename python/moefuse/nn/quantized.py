@@ -219,8 +219,10 @@ def _read_experts(module: Any) -> tuple[dict[str, Any], list[Tensor], list[Tenso
         options = {name: getattr(module, name) for name in ("activation", "interleaved", "limit", "alpha")}
     else:
         # Imported this late because it loads PyTorch's compiler, which would slow down `import moefuse`.
-        from moefuse.integrations._gating import recognise_gating
+        from moefuse.integrations._gating import norm_after_experts, recognise_gating
 
+        if norm_after_experts(module) is not None:
+            raise ValueError(f"{type(module).__name__} normalises each expert's output, which QuantizedExperts cannot")
         options = recognise_gating(module)
     if options is None:
         raise ValueError(
