@@ -10,23 +10,34 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from moefuse._build import Recipe, build
+from moefuse._build.recipe import Target
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build" / "sanitized"
-FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -g1"
+FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1"]
 # These start compilers or other processes, or spend their time in other packages.
-LEFT_OUT = "benchmarks build compil demo distributed guides inductor jit opcheck peft transformers ways_in"
+LEFT_OUT = "benchmarks build compil demo distributed inductor jit opcheck peft samples transformers ways_in"
+
+
+def instrumented(target: Target) -> Target:
+    groups = [replace(group, flags=[*group.flags, *FLAGS]) for group in target.groups]
+    return replace(target, groups=groups, link_flags=[*target.link_flags, *FLAGS])
+
+
+class SanitizedRecipe(Recipe):
+    def library(self) -> Target:
+        return instrumented(super().library())
+
+    def python_module(self) -> Target:
+        return instrumented(super().python_module())
 
 
 def main(arguments: list[str]) -> None:
-    compiler = os.environ.get("CXX") or "c++"
-    os.environ["CXX"] = f"{compiler} {FLAGS}"
-    build(Recipe(ROOT / "csrc", cuda=None), FOLDER / "objects")
-    os.environ["CXX"] = compiler
-
+    build(SanitizedRecipe(ROOT / "csrc", cuda=None), FOLDER / "objects")
     package = FOLDER / "moefuse"
     shutil.rmtree(package, ignore_errors=True)
     shutil.copytree(ROOT / "python" / "moefuse", package, ignore=shutil.ignore_patterns("*.so"))
@@ -34,8 +45,9 @@ def main(arguments: list[str]) -> None:
         shutil.copy(library, package)
 
     # Python is not instrumented, so the runtime must be loaded first. It intercepts exceptions in the C++ library.
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
     runtimes = [
-        subprocess.check_output([*shlex.split(compiler), f"-print-file-name={name}"], text=True).strip()
+        subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     os.environ |= {
