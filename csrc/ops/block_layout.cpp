@@ -85,7 +85,7 @@ Tensor writable_matrix(const Tensor& activations) {
 }
 
 Tensor readable_matrix(const Tensor& activations) {
-  const Tensor matrix = as_matrix(activations);
+  Tensor matrix = as_matrix(activations);
   if (suits_steps(matrix)) return matrix;
   Tensor copy = padded_like(matrix);
   return torch::stable::copy_(copy, matrix);

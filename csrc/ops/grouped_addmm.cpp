@@ -98,7 +98,7 @@ Tensor composed(const Call& call) {
   }
   const ScalarType real = real_type(call.product_type());
   const Call product_alone = {call.source, call.factors, {call.alpha.number}, {0}, real};
-  const Tensor product = call.alpha.times_rows_of(swap_last_axes(fused(product_alone.transposed(), false)));
+  Tensor product = call.alpha.times_rows_of(swap_last_axes(fused(product_alone.transposed(), false)));
   if (!call.reads_source()) return product;
   // The stable ABI has a subtraction with a factor, but no such addition.
   return torch::stable::subtract(product, call.beta.times_rows_of(as_dense(call.source, real)), -call.beta.number);

@@ -18,8 +18,8 @@ uintptr_t end_of(const Tensor& tensor) {
 
 void check_no_self_overlap(const char* name, const Tensor& written) {
   if (written.numel() == 0) return;
-  std::vector<std::pair<int64_t, int64_t>> axes;
-  for (int64_t axis = 0; axis < written.dim(); ++axis) axes.emplace_back(written.stride(axis), written.size(axis));
+  std::vector<std::pair<int64_t, int64_t>> axes(written.dim());
+  for (int64_t axis = 0; axis < written.dim(); ++axis) axes[axis] = {written.stride(axis), written.size(axis)};
   std::sort(axes.begin(), axes.end());
   int64_t span = 1;  // of the axes with shorter strides
   for (const auto& [stride, size] : axes) {
