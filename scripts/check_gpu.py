@@ -34,25 +34,29 @@ class Part:
     launcher: list[str] = field(default_factory=list)
 
 
-def marked(marks: str) -> list[str]:
-    return ["-k", "cuda", "-m", marks]
+def marked(*marks: str) -> list[str]:
+    """Naming the files spares each process the imports of all the others."""
+    files = [
+        file for file in sorted(ROOT.glob("tests/test_*.py")) for mark in marks if f"mark.{mark}" in file.read_text()
+    ]
+    return ["-k", "cuda", "-m", " or ".join(marks), *map(str, dict.fromkeys(files))]
 
 
-def sanitizer(shards: int, tool: str, marks: str, *options: str) -> Part:
+def sanitizer(shards: int, tool: str, pytest: list[str], *options: str) -> Part:
     # PyTorch provokes API errors on purpose, and may take a while to make its first call.
     launcher = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-    return Part(shards, marked(marks), UNCACHED, [*launcher, "--launch-timeout=0", "--print-limit=20", *options])
+    return Part(shards, pytest, UNCACHED, [*launcher, "--launch-timeout=0", "--print-limit=20", *options])
 
 
 SUITE = ["-k", "cuda or samples", "-m", "not alone", "--hypothesis-profile=long"]
 # The slowest come first.
 PARTS = {
-    "racecheck": sanitizer(4, "racecheck", "sanitize", *OUR_KERNELS),
-    "initcheck": sanitizer(2, "initcheck", "sanitize"),  # It has to see what PyTorch's kernels write.
-    "memcheck": sanitizer(3, "memcheck", "sanitize or hostile", *OUR_KERNELS),
+    "racecheck": sanitizer(4, "racecheck", marked("sanitize"), *OUR_KERNELS),
+    "initcheck": sanitizer(1, "initcheck", marked("sanitize")),  # It has to see what PyTorch's kernels write.
+    "memcheck": sanitizer(3, "memcheck", marked("sanitize", "memcheck"), *OUR_KERNELS),
     "tuned": Part(6, SUITE),
     "portable": Part(6, SUITE, PORTABLE),
-    "synccheck": sanitizer(2, "synccheck", "sanitize", *OUR_KERNELS),
+    "synccheck": sanitizer(1, "synccheck", marked("sanitize"), *OUR_KERNELS),
     "coverage": Part(1, marked("sanitize")),
     "alone": Part(1, marked("alone")),
 }

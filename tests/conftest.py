@@ -27,8 +27,8 @@ hypothesis.settings.register_profile("long", hypothesis.settings.get_profile("qu
 hypothesis.settings.load_profile("quick")
 
 MARKERS = [
-    "sanitize: small ragged CUDA cases that between them launch every kernel, for compute-sanitizer",
-    "hostile: cases with wild index values, for the tools that find accesses out of bounds",
+    "sanitize: tiny CUDA cases that between them launch every kernel, for each tool of compute-sanitizer",
+    "memcheck: larger ragged cases and wild index values, for that tool alone",
     "alone: timings, which need the GPU to themselves",
 ]
 

@@ -6,6 +6,7 @@ Run as a script, this prints the table in docs/testing.md.
 import pytest
 import torch
 
+from moefuse import reference
 from support import FLOAT_TYPES
 from support_operators import OPERATORS, QUANTIZED, operator_case
 
@@ -20,11 +21,17 @@ CALLS = [
 ]
 
 
+def eager_addmm(source, mat_a, mat_b, offs, alpha, beta):
+    """The reference multiplies in fp32 whatever the type, and this in the operands' own."""
+    product = reference.grouped_mm(mat_a, mat_b, offs=offs)
+    return (alpha[:, None] * product + beta[:, None] * source).to(source.dtype)
+
+
 def errors(name, device, dtype):
     """Our relative error and that of the reference on the same device, for the result and for each gradient."""
     torch.manual_seed(0)
     case = operator_case(name, device, dtype, rows=600, width=264)
-    outcomes = case.run(), case.run(case.reference)
+    outcomes = case.run(), case.run(eager_addmm if name == "addmm" else case.reference)
     return {
         key: [((outcome[key].to(want) - want).norm() / want.norm()).item() for outcome in outcomes]
         for key, want in case.exact().items()

@@ -43,7 +43,7 @@ def test_ranks(device, rank, names):
     adapted(device, ranks=dict.fromkeys(names, rank)).check()
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize(
     "variant", [{"portable": True}, {"slabs": 2, "tickets": 0}, {"slabs": 4, "tickets": 1}], ids=str
 )

@@ -20,7 +20,7 @@ def build(request):
     return build
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_float_weights_in_either_storage_order(device, dtype):
     case = finalize_case(device, dtype, out_rows=50, n=264)

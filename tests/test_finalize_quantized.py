@@ -22,7 +22,7 @@ modes = pytest.mark.parametrize(("dtype", "bits"), [(dtype, bits) for dtype in I
 AROUND_TILES = [1, 32, 33, 0, 64, 65, 128, 129, 257]
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @modes
 @pytest.mark.parametrize("stored", STORED)
 @pytest.mark.parametrize(("scales", "offsets"), [(1, 0), (6, 2)])
@@ -54,7 +54,7 @@ def test_an_output_of_several_stripes(cuda, dtype):
     check(quantized_case(cuda, dtype, 4, stored="prepacked", n=1280, sizes=[700, 0, 900, 129] * 5, out_rows=8000))
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @modes
 def test_the_portable_kernel(cuda, force, dtype, bits):
     force(portable=True)

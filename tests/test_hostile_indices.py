@@ -14,7 +14,7 @@ from support_finalize import finalize_case, quantized_case
 from support_operators import OPERATORS, QUANTIZED, operator_case
 from support_router import route_case
 
-pytestmark = pytest.mark.hostile
+pytestmark = pytest.mark.memcheck
 
 
 def in_fixed_order(device):

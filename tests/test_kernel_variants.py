@@ -256,20 +256,20 @@ def test_a_result_that_spans_more_than_32_bits(cuda, force, portable):
     assert not result[:320].any()
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("kind", LAYERS)
 def test_ragged_experts(cuda, variant, kind):
     ragged_layer(kind, hidden=136, inner=72).check()
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize("hidden", [67, 72])
 def test_ragged_experts_of_odd_width(cuda, hidden, dtype):
     ragged_layer("halves", dtype=dtype, hidden=hidden, inner=33).check()
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @two_widths
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 def test_ragged_experts_with_fp32_weight_gradients(cuda, force, dtype, slabs):
@@ -278,7 +278,7 @@ def test_ragged_experts_with_fp32_weight_gradients(cuda, force, dtype, slabs):
     case.check(torch.autocast(cuda, dtype)(case.operator))
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("layout", [torch.clone, reordered], ids=["row_major", "column_major"])
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 def test_ragged_experts_adding_to_main_grad(cuda, variant, dtype, layout):
@@ -292,12 +292,12 @@ def test_ragged_experts_adding_to_main_grad(cuda, variant, dtype, layout):
         assert_close(case[name].main_grad - noise, exact[name], case.tolerance, name)
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 def test_ragged_experts_sorted_in_many_blocks(cuda):
     experts_case(cuda, sizes=[2000, 0, 3, 2500], k=8, hidden=8, inner=8).check()
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 def test_ragged_products(cuda, dtype, form):
@@ -308,14 +308,14 @@ def test_ragged_products(cuda, dtype, form):
         redrawn(case).map(reordered, *swapped).but(out_dtype=torch.float32).check()
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_ragged_products_of_odd_width(cuda, dtype, form):
     grouped_case(cuda, form, dtype, spare=2, m=37, k=67, n=33, bias=True).but(out_dtype=torch.float32).check()
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("form", ["ragged_m", "ragged_k"])
 @pytest.mark.parametrize("source_type", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("n", [33, 88])
@@ -323,7 +323,7 @@ def test_ragged_addmm(cuda, n, source_type, form):
     check_addmm(addmm_case(cuda, form, source_type=source_type, sizes=[3, 0, 141, 24], spare=0, m=37, n=n))
 
 
-@pytest.mark.hostile
+@pytest.mark.memcheck
 @pytest.mark.parametrize("form", FORMS[:3])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_ragged_products_with_wild_offsets(cuda, dtype, form):

@@ -23,7 +23,7 @@ from support_finalize import quantized_layer
 SMOOTH = ["swiglu", "geglu", "geglu_tanh", "swiglu_oai", "silu", "gelu"]
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize("form", [(8,), (4, 32)], ids=str)
 def test_gradients_pass_through_the_frozen_weights(device, dtype, form):
@@ -50,7 +50,7 @@ def test_wide_layers_with_groups_around_the_tiles(cuda, form, dtype):
         assert_close(case.forward(), case.exact()["result"], 1e-2)
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("form", [(8, None, 8), (4, 32, 8)], ids=str)
 def test_int8_activations_are_close_and_refuse_gradients(device, form):
     _, case = quantized_layer(device, form=form)

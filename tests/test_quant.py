@@ -48,7 +48,7 @@ def check_stats(x):
     assert [float(each) for each in quant.stats(x, 2.0, 0.125)] == pytest.approx(want, 1e-6)
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize("width", [1, 37, 2056])
 def test_tokens_are_rounded_to_their_own_scales(device, dtype, width):
@@ -72,7 +72,7 @@ def test_what_is_not_finite_shows_in_the_scale(device):
     assert quant.stats(x, 1, 0).max_val.isnan()
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize("count", [5, 2_500_003])
 def test_stats(device, dtype, count):

@@ -23,7 +23,7 @@ def assert_same_choice(logits, k, **options):
     assert_identical({"ids": got.cpu()}, {"ids": reference.route(logits.cpu().double(), k, **on_cpu)[1]})
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize(("experts", "k"), SIZES)
 def test_choice_weights_and_gradient(device, dtype, experts, k):
@@ -65,7 +65,7 @@ def test_the_bias_and_the_groups_steer_the_choice_alone(device, score, groups, b
     assert not weights.requires_grad
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @scores
 @pytest.mark.parametrize("experts", [8, 60, 1024])
 @pytest.mark.parametrize("steered", [False, True])

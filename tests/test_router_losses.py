@@ -15,7 +15,7 @@ from support_router import loss_case
 both = pytest.mark.parametrize("name", ["balance_loss", "z_loss"])
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @both
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize(("tokens", "experts"), [(3000, 8), (70, 60), (300, 128), (33, 513), (9, 4096)])

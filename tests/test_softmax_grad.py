@@ -15,7 +15,7 @@ from support_router import softmax_case
 both = pytest.mark.parametrize("name", ["softmax_grad", "softmax_grad_front"])
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @both
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_random_calls(device, name, data):
     data.draw(random_calls(partial(softmax_case, device, name), shape=shapes)).check()
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 def test_nz_gives_the_sums_of_the_plain_matrix(device):
     case = softmax_case(device, "softmax_grad_front", torch.float32, (32, 20_000))
     assert_close(case.map(to_nz, "grad_", "y").but(layout="nz").forward(), case.forward(), 1e-5)

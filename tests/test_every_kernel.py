@@ -1,0 +1,117 @@
+"""Tiny ragged calls that between them launch every kernel. scripts/check_gpu.py fails if one is left out.
+
+They are tiny because racecheck follows every access to shared memory, on the host.
+"""
+
+from itertools import product
+
+import pytest
+import torch
+
+from moefuse import grouped_addmm_, quant
+from support import FLOAT_TYPES, HALF_TYPES, TOLERANCE, addmm_case, assert_close, experts_case, grouped_case, reordered
+from support_finalize import check, finalize_case, quantized_case, quantized_layer
+from support_router import loss_case, route_case, softmax_case
+
+pytestmark = pytest.mark.sanitize
+every_type = pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+
+# The last group ends where the tensors do, so a read past it is a read past an allocation.
+GROUPS = {"sizes": [3, 0, 21], "spare": 0}
+DEEP = 584  # more blocks than any pipeline has stages
+
+
+@pytest.fixture(params=[*product(["tuned", "portable"], HALF_TYPES), ("portable", torch.float32)], ids=str)
+def path_type(request, force):
+    """Each type on each path that takes it."""
+    path, dtype = request.param
+    force(portable=path == "portable")
+    return dtype
+
+
+def check_forward(case, operator=None):
+    want = case.map(torch.Tensor.cpu).map(torch.Tensor.double, *case.differentiable).forward(case.reference)
+    assert_close(case.forward(operator), want, case.tolerance)
+
+
+@pytest.mark.parametrize(("k", "swapped"), [(2, ["grad"]), (5, ["gate_up", "down"])], ids=["by_rows", "by_columns"])
+def test_the_layer(cuda, path_type, k, swapped):
+    case = experts_case(cuda, path_type, sizes=[3, 0, 21], k=k, hidden=24, inner=16, extras=True)
+    case.map(reordered, *swapped).check(floor=1.0)
+
+
+@every_type
+@pytest.mark.parametrize("k", [2, 5])
+def test_the_layer_with_odd_widths(cuda, dtype, k):
+    experts_case(cuda, dtype, sizes=[24], k=k, hidden=9, inner=5, extras=True).check(floor=1.0)
+
+
+def test_a_sort_in_many_blocks(cuda):
+    case = experts_case(cuda, tokens=600, k=8, experts=2, hidden=8, inner=8)
+    case["expert_ids"][5:-5] = -1
+    check_forward(case)
+
+
+@pytest.mark.parametrize("swapped", [["grad"], ["mat_a"], ["mat_b"], ["mat_a", "mat_b"]], ids="+".join)
+def test_products(cuda, path_type, swapped):
+    check_forward(grouped_case(cuda, "ragged_m", path_type, k=24, n=24, bias=True, **GROUPS).map(reordered, *swapped))
+    case = addmm_case(cuda, "ragged_k", path_type, m=24, n=24, **GROUPS).map(reordered, *swapped)
+    check_forward(case, grouped_addmm_)
+
+
+@pytest.mark.parametrize("tickets", [0, 1])
+def test_a_pipeline_that_wraps_around(cuda, force, tickets):
+    force(slabs=2 + 2 * tickets, tickets=tickets)
+    check_forward(experts_case(cuda, sizes=[140], k=1, hidden=DEEP, inner=8))
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_fp32_weight_gradients(cuda, dtype):
+    case = experts_case(cuda, torch.float32, sizes=[24], hidden=24, inner=16)
+    case.check(torch.autocast(cuda, dtype)(case.operator), train=["gate_up", "down"], tolerance=2 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("layout", [torch.clone, reordered], ids=["by_rows", "by_columns"])
+def test_the_finalising_product(cuda, path_type, layout):
+    check_forward(finalize_case(cuda, path_type, k=24, n=24, out_rows=9, **GROUPS).map(layout, "w"))
+
+
+def test_the_finalising_product_in_a_fixed_order(cuda, deterministic):
+    check_forward(finalize_case(cuda, k=8, n=9, out_rows=9, **GROUPS))
+
+
+@pytest.mark.parametrize("portable", [False, True], ids=["tuned", "portable"])
+@pytest.mark.parametrize("dtype", [torch.int8, *HALF_TYPES], ids=str)
+@pytest.mark.parametrize(("bits", "stored", "scales"), [(8, "plain", 1), (4, "nz", 2)])
+def test_quantised_products(cuda, force, portable, dtype, bits, stored, scales):
+    force(portable=portable)
+    options = {"stored": stored, "scales": scales, "offsets": scales - 1}
+    check(quantized_case(cuda, dtype, bits, k=64, n=32, sizes=[24], spare=0, **options))
+
+
+def test_the_quantised_layer(cuda, path_type):
+    quantized_layer(cuda, path_type, hidden=32, inner=32, sizes=[24])[1].check(floor=1.0)
+
+
+@every_type
+@pytest.mark.parametrize("experts", [24, 513], ids=["packs_in_a_warp", "elements_in_a_block"])
+def test_the_router(cuda, dtype, experts):
+    route_case(cuda, dtype, 9, experts).check()
+    route_case(cuda, dtype, 9, experts, groups=3, top_groups=3 if dtype in HALF_TYPES else 2).check()
+    loss_case(cuda, "balance_loss", dtype, 9, experts).check()
+
+
+@every_type
+@pytest.mark.parametrize("shape", [(5, 7), (3, 1001), (1, 140_001)], ids=["short", "long", "in_parts"])
+def test_the_softmax_gradient(cuda, dtype, shape):
+    check_forward(softmax_case(cuda, "softmax_grad", dtype, shape))
+
+
+@every_type
+@pytest.mark.parametrize("width", [37, 1032])
+def test_the_quantisers(cuda, dtype, width):
+    x = torch.randn(5, width).to(dtype)
+    for got, want in zip(quant.quantize_per_token(x.to(cuda)), quant.quantize_per_token(x), strict=True):
+        assert torch.equal(got.cpu(), want)
+    tallies = [torch.ops.moefuse._measure(each, 2.0, 0.125, 2).sum(0)[:4] for each in (x.to(cuda), x)]
+    assert_close(*tallies, 1e-6)
