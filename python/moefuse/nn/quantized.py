@@ -10,6 +10,7 @@ from moefuse._experts import ACTIVATIONS
 from moefuse._library import autocast_type, cast_type, require_tensors
 from moefuse._limits import require_few_slots
 from moefuse._quantized_experts import quantized_experts
+from moefuse.nn._float_experts import is_experts, read_experts
 from moefuse.nn._quantized_lora import adapted_forward
 from moefuse.nn.experts import Experts
 
@@ -81,7 +82,7 @@ class QuantizedExperts(torch.nn.Module):
         cls, experts: torch.nn.Module, bits: int, group_size: int | None = None, activation_bits: int = 16
     ) -> Self:
         """Quantises `Experts`, or the experts module of a Transformers model, which stays as it is."""
-        options, (gate_up, down), biases = _read_experts(experts)
+        options, (gate_up, down), biases = read_experts(experts)
         in_halves = not options.pop("interleaved", False) and ACTIVATIONS[options["activation"]]
         sizes = (len(down), down.shape[1], down.shape[2])
         module = cls(*sizes, bits, group_size, activation_bits, **options, device="meta")
@@ -177,7 +178,7 @@ def quantize_experts(
 
     If any of them cannot be converted, none is. Each one's float weights are let go before the next is quantised.
     """
-    names = [name for name, module in model.named_modules(remove_duplicate=False) if name and _is_experts(module)]
+    names = [name for name, module in model.named_modules(remove_duplicate=False) if name and is_experts(module)]
     if not names:
         raise ValueError(
             f"{type(model).__name__} holds no float experts. "
@@ -199,45 +200,6 @@ def _as_saved(name: str, buffer: Tensor) -> Tensor:
     return quant._plain(buffer) if name in _WEIGHTS else buffer.view(torch.float32) if name in _SCALES else buffer
 
 
-def _is_experts(module: torch.nn.Module) -> bool:
-    return isinstance(module, Experts) or all(
-        hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj")
-    )
-
-
 def _check_convertible(experts: torch.nn.Module, bits: int, group_size: int | None) -> None:
-    for name, weight in zip(_WEIGHTS, _read_experts(experts)[1], strict=True):
+    for name, weight in zip(_WEIGHTS, read_experts(experts)[1], strict=True):
         quant._check_format(name, weight.shape[2], weight.shape[1], bits, group_size)
-
-
-def _read_experts(module: Any) -> tuple[dict[str, Any], list[Tensor], list[Tensor | None]]:
-    """The activation's options, and the two weights and biases, all as `moe_experts` takes them."""
-    if not _is_experts(module):
-        raise TypeError(f"experts must be nn.Experts or Transformers' experts module, but is {type(module).__name__}")
-    options: dict[str, Any] | None
-    if isinstance(module, Experts):
-        options = {name: getattr(module, name) for name in ("activation", "interleaved", "limit", "alpha")}
-    else:
-        # Imported this late because it loads PyTorch's compiler, which would slow down `import moefuse`.
-        from moefuse.integrations._gating import norm_after_experts, recognise_gating
-
-        if norm_after_experts(module) is not None:
-            raise ValueError(f"{type(module).__name__} normalises each expert's output, which QuantizedExperts cannot")
-        options = recognise_gating(module)
-    if options is None:
-        raise ValueError(
-            f"the activation of {type(module).__name__} is not one that moefuse fuses, so it cannot be quantised"
-        )
-    names = ("gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj")
-    if unknown := [name for name, _ in module.named_parameters() if name.removesuffix("_bias") not in names]:
-        raise ValueError(
-            f"quantising {type(module).__name__} would lose {', '.join(unknown)}; merge any adapters first"
-        )
-    weights = [getattr(module, name) for name in names]
-    if any(hasattr(weight, "device_mesh") for weight in weights):
-        raise ValueError(f"{type(module).__name__} is sharded over ranks, which QuantizedExperts cannot be")
-    if not all(weight.is_floating_point() for weight in weights):
-        raise ValueError(f"{type(module).__name__} must have float weights, but has {weights[0].dtype}")
-    if getattr(module, "is_transposed", False):
-        weights = [weight.mT for weight in weights]
-    return options, weights, [getattr(module, f"{name}_bias", None) for name in names]
