@@ -98,7 +98,7 @@ def damaged(tables):
         yield torch.where(torch.rand(tables.shape, device=tables.device) < 0.3, values, tables)
 
 
-@pytest.mark.hostile
+@pytest.mark.memcheck
 @pytest.mark.parametrize("size", BLOCK_SIZES)
 @pytest.mark.parametrize(
     ("dtype", "samples"), [(torch.bfloat16, 9), (torch.bfloat16, 136), (torch.float32, 9)], ids=str

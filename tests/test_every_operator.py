@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from support import (
@@ -75,6 +76,17 @@ def test_a_second_derivative_is_right_or_refused(device, build):
     else:
         for name, ours, want in zip(case.differentiable, got, curvature(case.reference), strict=True):
             assert_close(ours, want, 1e-4, name)
+
+
+def test_forward_mode_is_refused(build):
+    case = build("cpu", torch.float32, rows=20, width=16)
+    name, want = case.differentiable[0], case.forward()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda tensor: case.but(**{name: tensor}).forward(), (case[name],), (case[name],))
+    with forward_ad.dual_level():
+        assert torch.equal(case.forward(), want)
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            case.but(**{name: forward_ad.make_dual(case[name], case[name])}).forward()
 
 
 def test_the_result_may_be_changed_in_place(device, build):

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -46,6 +48,8 @@ class Primitive:
         self.take_from(NAMESPACE)
 
     def __call__(self, *arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(self.name, arguments)
         return self._operator(*arguments)
 
     def register_fake(self, fake: Function) -> Function:
@@ -71,6 +75,13 @@ class Primitive:
         self._registrations.append(register)
         for operator in self._operators.values():
             register(operator)
+
+
+def _refuse_tangents(name: str, arguments: tuple[Any, ...]) -> None:
+    """PyTorch would take the result's tangent for zero. Nested transforms of `torch.func` may hide an argument's."""
+    for each in filter(torch.is_tensor, tree_leaves(arguments)):
+        if torch._C._functorch.is_functorch_wrapped_tensor(each) or forward_ad.unpack_dual(each).tangent is not None:
+            raise NotImplementedError(f"moefuse's {name} has no forward-mode derivative; moefuse.reference has")
 
 
 def _refuse(*_arguments: Any) -> NoReturn:
