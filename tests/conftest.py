@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from moefuse import _native
+from ranks import world, worlds  # noqa: F401 (fixtures)
 
 hypothesis.settings.register_profile(
     "quick",

@@ -75,6 +75,26 @@ class World:
                 pytest.fail(f"rank {rank} of {self.size}:\n{fault}", pytrace=False)
 
 
+WORLDS = {"2_cpu": World(2), "4_cpu": World(4), "2_cuda": World(2, "cuda")}
+# Meshes ask for NCCL, which refuses ranks that share a GPU.
+cpu_worlds = pytest.mark.parametrize("world", ["2_cpu", "4_cpu"], indirect=True)
+two_ranks = pytest.mark.parametrize("world", ["2_cpu"], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def worlds():
+    yield WORLDS
+    for each in WORLDS.values():
+        each.stop()
+
+
+@pytest.fixture(params=WORLDS)
+def world(request, worlds):
+    if worlds[request.param].device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return worlds[request.param]
+
+
 def _serve(pipe, folder, rank, size):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))

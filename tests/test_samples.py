@@ -1,4 +1,4 @@
-"""The manual's code. A page's samples run in order, as one script; test_distributed.py runs those that need ranks."""
+"""The manual's code. A page's samples run in order, as one script; other tests run those that need ranks or a build."""
 
 import warnings
 

@@ -1,0 +1,84 @@
+"""`ExpertParallel`: what it keeps, how it is called, and what it refuses."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import moefuse
+from moefuse.distributed import ExpertParallel
+from moefuse.nn import MoE
+from ranks import cpu_worlds, on_every_rank, two_ranks
+from support import raises_naming
+from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, is_last, mesh_of
+
+
+def test_the_package_needs_no_import_of_its_own(monkeypatch):
+    monkeypatch.delattr(moefuse, "distributed")
+    assert moefuse.distributed.ExpertParallel is ExpertParallel
+    assert not hasattr(moefuse, "distribute")
+
+
+@on_every_rank
+def test_each_rank_keeps_only_its_share_of_the_first_ranks_experts(device):
+    first = MoE(HIDDEN, INNER, EXPERTS, TOP_K, device=device)
+    torch.manual_seed(dist.get_rank())
+    moe = MoE(HIDDEN, INNER, EXPERTS, TOP_K, device=device).eval()
+    moe.experts.gate_up_proj.requires_grad_(False)
+    layer = ExpertParallel(moe)
+    down = layer.experts.down_proj
+    assert_same(down, first.experts.down_proj, 0, "down_proj")
+    assert down.to_local().untyped_storage().nbytes() == first.experts.down_proj.nbytes // dist.get_world_size()
+    assert down.requires_grad and not layer.experts.gate_up_proj.requires_grad and not layer.training
+    assert layer.state_dict().keys() == first.state_dict().keys()
+
+
+@cpu_worlds
+@on_every_rank
+def test_a_subgroup_with_padding_and_replay_from_the_meta_device(device):
+    single = MoE(HIDDEN, INNER, EXPERTS, TOP_K)
+    pair = mesh_of(dist.get_world_size() // 2, 2).get_group("ep")
+    layer = ExpertParallel(MoE(HIDDEN, INNER, EXPERTS, TOP_K, device="meta"), pair).to_empty(device=device)
+    state = single.state_dict()
+    layer.load_state_dict(
+        state | {n: distribute_tensor(state[n], layer.mesh, [Shard(0)]) for n in state if "_proj" in n}
+    )
+
+    torch.manual_seed(dist.get_rank())
+    mask, ids = torch.rand(3, 9) < 0.7, torch.randint(EXPERTS, (3, 9, TOP_K))
+    x = torch.randn(3, 9, HIDDEN).where(mask[..., None], torch.nan)
+    with torch.no_grad():
+        assert_same(layer(x, mask, expert_ids=ids), single(x, mask, expert_ids=ids), 1e-5, "out")
+
+
+@two_ranks
+@on_every_rank
+def test_a_compiled_model_runs_the_exchange_eagerly(device):
+    single, x = MoE(HIDDEN, INNER, EXPERTS, TOP_K), torch.randn(20, HIDDEN)
+    layer = ExpertParallel(copy.deepcopy(single))
+    for module in torch.compile(layer, backend="aot_eager"), single:
+        module(x).square().sum().backward()
+    for name, parameter in single.named_parameters():
+        assert_same(layer.get_parameter(name).grad, parameter.grad, 1e-5, name)
+
+
+@on_every_rank
+def test_a_wrong_layer_or_input_raises_on_every_rank(device):
+    def moe(**changes):
+        sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER, "num_experts": EXPERTS, "top_k": TOP_K}
+        return MoE(**sizes | changes, device=device)
+
+    with raises_naming("multiple", "7"):
+        ExpertParallel(moe(num_experts=7))
+    for changes in {"num_experts": 7}, {"top_k": 1}, {"bias": True}, {"activation": "geglu"}, {"dtype": torch.half}:
+        with raises_naming("disagree", f"rank {dist.get_world_size() - 1}"):
+            ExpertParallel(moe(**changes) if is_last() else moe())
+    with raises_naming("MoE", "Experts"):
+        ExpertParallel(moe().experts)
+
+    layer = ExpertParallel(original := moe())
+    with raises_naming("already sharded"):
+        ExpertParallel(original)
+    with raises_naming("x must be" if is_last() else "wrong arguments"):
+        layer(torch.randn(5, HIDDEN + is_last(), device=device))

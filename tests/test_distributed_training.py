@@ -1,0 +1,183 @@
+"""Optimiser steps and checkpoints in each parallel layout, against a single process."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from moefuse.distributed import ExpertParallel, clip_grad_norm_, data_parallel, parameter_groups
+from moefuse.nn import MoE
+from ranks import cpu_worlds, on_every_rank
+from support import TOLERANCE
+from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, mesh_of
+
+
+class Model(torch.nn.Module):
+    """Two layers, each with an expert that its router never chooses."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.stem = torch.nn.Linear(HIDDEN, HIDDEN, device=device)
+        options = {"bias": True, "bias_rate": 0.01, "shared_intermediate_size": 8, "device": device}
+        self.layers = torch.nn.ModuleList(MoE(HIDDEN, INNER, EXPERTS, TOP_K, **options) for _ in range(2))
+        for layer in self.layers:
+            layer.router.bias[2] = -9
+        self.recompute = False
+
+    def forward(self, x):
+        x = self.stem(x)
+        for layer in self.layers:
+            x = x + (checkpoint(layer, x, use_reentrant=False) if self.recompute else layer(x))
+        return x
+
+
+def expert_parallel(model, group=None):
+    model.layers = torch.nn.ModuleList(ExpertParallel(layer, group) for layer in model.layers)
+    return model
+
+
+def fsdp(model, **options):
+    for module in *model.layers, model:
+        fully_shard(module, mesh=mesh_of(dist.get_world_size()), **options)
+    return model
+
+
+def experts_with_ddp(model):
+    return data_parallel(expert_parallel(model))
+
+
+def experts_with_recomputation(model):
+    model.recompute = True
+    return experts_with_ddp(model)
+
+
+def experts_with_replicas(model):
+    return data_parallel(expert_parallel(model, mesh_of(dist.get_world_size() // 2, 2)))
+
+
+def experts_with_fsdp(model, **options):
+    mesh = mesh_of(dist.get_world_size() // 2, 2)
+    for layer in expert_parallel(model, mesh["ep"]).layers:
+        fully_shard(layer.experts, mesh=mesh["dp"], **options)
+    return fsdp(model, **options)
+
+
+class Trainer:
+    def __init__(self, model, spread=None):
+        self.model, self.is_spread = model, spread is not None
+        self.call = spread(model) if spread else model
+        # `foreach` is the default on GPUs. The large eps keeps Adam from magnifying rounding errors.
+        self.optimizer = torch.optim.AdamW(parameter_groups(model), lr=0.02, eps=1e-3, foreach=True)
+
+    def step(self, batches):
+        """Trains on this rank's batch or, as the single process, on all. Returns what there is to compare."""
+        self.optimizer.zero_grad()
+        x = batches[dist.get_rank()] if self.is_spread else torch.cat(batches)
+        out = self.call(x)
+        (out.square().sum() / (1 if self.is_spread else len(batches))).backward()
+        if self.is_spread:
+            norm = clip_grad_norm_(self.model, 1.0)
+        else:
+            norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+            out = out.split([len(batch) for batch in batches])[dist.get_rank()]
+        self.optimizer.step()
+        for layer in self.model.layers:
+            layer.router.update_bias(dist.group.WORLD if self.is_spread else None)
+        gradients = {f"gradient of {name}": each.grad for name, each in self.model.named_parameters()}
+        return {"norm": norm} | ({"out": out} if len(out) else {}) | gradients | self.model.state_dict()
+
+
+def batches_of(step, device):
+    """A batch for each rank. The ranks take turns to have no tokens."""
+    generator, ranks = torch.Generator().manual_seed(step), dist.get_world_size()
+    return [torch.randn((rank + step) % ranks * 17, HIDDEN, generator=generator).to(device) for rank in range(ranks)]
+
+
+def check_steps(spread, single, steps, device):
+    for step in steps:
+        got, want = (trainer.step(batches_of(step, device)) for trainer in (spread, single))
+        assert got.keys() == want.keys()
+        assert not want["gradient of layers.0.experts.down_proj"][2].any()
+        for name in want:
+            assert_same(got[name], want[name], 2e-5, f"{name} at step {step}")
+
+
+def check_training(device, spread):
+    model = Model(device)
+    check_steps(Trainer(copy.deepcopy(model), spread), Trainer(model), range(3), device)
+
+
+@pytest.mark.parametrize("spread", [DistributedDataParallel, experts_with_ddp, experts_with_recomputation])
+@on_every_rank
+def test_three_steps_on_a_group(device, spread):
+    check_training(device, spread)
+
+
+@cpu_worlds
+@pytest.mark.parametrize("spread", [fsdp, experts_with_replicas, experts_with_fsdp])
+@on_every_rank
+def test_three_steps_on_a_mesh(device, spread):
+    check_training(device, spread)
+
+
+@cpu_worlds
+@on_every_rank
+def test_fsdp_in_mixed_precision(device):
+    model = Model(device)
+    for layer in model.layers:  # So that rounding cannot change the choice.
+        layer.router.bias.copy_(torch.tensor([9, 0, 0, 0, 0, 9, 0, 9]))
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    spread = Trainer(copy.deepcopy(model), functools.partial(experts_with_fsdp, mp_policy=policy))
+    batches = batches_of(0, device)
+    got, want = spread.step([batch.bfloat16() for batch in batches]), Trainer(model).step(batches)
+    for name in want:
+        if name.startswith("gradient"):
+            assert_same(got[name], want[name], 3 * TOLERANCE[torch.bfloat16], name)
+
+
+# The optimiser's groups differ from layout to layout.
+BY_PARAMETER = StateDictOptions(flatten_optimizer_state_dict=True)
+
+
+def train_and_save(device, spread, folder):
+    model = Model(device)
+    trainers = {"spread": Trainer(copy.deepcopy(model), spread), "single": Trainer(model)}
+    check_steps(*trainers.values(), range(2), device)
+    dcp.save(state_of(trainers["spread"]), checkpoint_id=folder / "sharded")
+    if dist.get_rank() == 0:
+        torch.save(state_of(trainers["single"]), folder / "single.pt")
+
+
+def load_and_train(device, spread, folder):
+    torch.manual_seed(1)
+    resumed, single = Trainer(Model(device), spread), Trainer(Model(device))
+    state = state_of(resumed)
+    dcp.load(state, checkpoint_id=folder / "sharded")
+    for trainer, loaded in (resumed, state), (single, torch.load(folder / "single.pt")):
+        set_state_dict(trainer.model, trainer.optimizer, **loaded, options=BY_PARAMETER)
+    check_steps(resumed, single, [2], device)
+
+
+def state_of(trainer):
+    model, optimizer = get_state_dict(trainer.model, trainer.optimizer, options=BY_PARAMETER)
+    return {"model_state_dict": model, "optim_state_dict": optimizer}
+
+
+@pytest.mark.parametrize(
+    ("before", "saved_with", "after", "loaded_with"),
+    [
+        ("4_cpu", experts_with_ddp, "2_cpu", experts_with_ddp),
+        ("2_cpu", experts_with_ddp, "4_cpu", experts_with_fsdp),
+        ("4_cpu", experts_with_fsdp, "2_cpu", DistributedDataParallel),
+    ],
+)
+def test_training_resumes_under_another_world_size(before, saved_with, after, loaded_with, worlds, tmp_path):
+    worlds[before].run(train_and_save, saved_with, tmp_path)
+    worlds[after].run(load_and_train, loaded_with, tmp_path)

@@ -1,0 +1,151 @@
+"""The operator on DTensor weights, on several ranks."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+from ranks import on_every_rank
+from support import TOLERANCE, assert_close, assert_identical, assert_zero, experts_case, raises_naming, reordered
+from support_distributed import EXPERTS, TOP_K, assert_same, is_last
+
+PER_TOKEN = ("x", "expert_ids", "expert_weights", "shared", "grad", "result")
+ROUTINGS = {
+    "random": lambda ids: ids,
+    "one_expert_for_all": lambda ids: torch.full_like(ids, EXPERTS - 1),
+    "skipped_slots": lambda ids: ids + torch.tensor([0, 0, 0, -EXPERTS, EXPERTS, 2**32])[torch.randint(6, ids.shape)],
+}
+
+
+def by_expert(tensor, placement=None):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, tensor.device.type)
+    return distribute_tensor(tensor, mesh, [placement or Shard(0)], src_data_rank=None)
+
+
+def own_tokens(tensor):
+    """Unequal shares, and none for the last of four ranks."""
+    shares = {2: [113, 37], 4: [70, 1, 79, 0]}[dist.get_world_size()]
+    return tensor.split(shares)[dist.get_rank()]
+
+
+def whole_case(device, dtype=torch.float32, routing="random", **options):
+    case = experts_case("cpu", dtype, experts=EXPERTS, k=TOP_K, **options).map(ROUTINGS[routing], "expert_ids")
+    return case.map(lambda tensor: tensor.to(device))
+
+
+def own_part(case):
+    names = [*case.tensors, "grad"]
+    return case.but(**{name: (own_tokens if name in PER_TOKEN else by_expert)(case[name]) for name in names})
+
+
+def check_outcome(got, case, tolerance):
+    want = case.exact()
+    for name, tensor in got.items():
+        if name in PER_TOKEN:
+            assert_close(tensor, own_tokens(want[name]), tolerance, name, floor=want[name].std().item())
+        else:
+            assert_same(tensor, want[name] / dist.get_world_size(), tolerance, name)
+
+
+@contextlib.contextmanager
+def messages():
+    """The tensors that this rank sends by all-to-all, each with its numbers of rows by rank, less the handshake."""
+    sent = []
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        yield sent
+    sent += [(call.args[1], call.args[3]) for call in spy.call_args_list if len(call.args) > 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("routing", ROUTINGS)
+@on_every_rank
+def test_sharded_weights_give_the_references_outcome(device, routing, dtype):
+    case = whole_case(device, dtype, routing, extras=True)
+    got = own_part(case).run()
+    check_outcome(got, case, case.tolerance)
+    again = own_part(case).run()
+    assert_identical(*({name: each[name] for name in PER_TOKEN if name in each} for each in (got, again)))
+
+
+@on_every_rank
+def test_options_and_transposed_weights_reach_the_local_layer(device):
+    case = whole_case(device, activation="swiglu_oai", interleaved=True, limit=1.0).map(reordered, "gate_up", "down")
+    check_outcome(own_part(case).run(), case, case.tolerance)
+
+
+@on_every_rank
+def test_a_batch_that_reaches_no_expert_gives_zeros(device):
+    case = own_part(whole_case(device)).map(lambda ids: ids - EXPERTS, "expert_ids")
+    for name, tensor in case.map(lambda x: x * torch.nan, "x", "expert_weights").run().items():
+        assert_zero(tensor.to_local() if isinstance(tensor, DTensor) else tensor, torch.tensor(True), name)
+
+
+@on_every_rank
+def test_a_token_travels_once_to_each_rank_that_it_needs_and_in_autocasts_type(device):
+    case = whole_case(device, routing="skipped_slots")
+    with messages() as sent, torch.autocast(device, torch.bfloat16):
+        got = own_part(case).run()
+    assert (got["result"].dtype, got["x"].dtype) == (torch.bfloat16, torch.float32)
+    check_outcome(got, case, 2 * TOLERANCE[torch.bfloat16])
+
+    ranks, hidden = dist.get_world_size(), case["x"].shape[1]
+    owners = [{e // (EXPERTS // ranks) for e in ids} for ids in own_tokens(case["expert_ids"]).tolist()]
+    assert sent[0][1] == [sum(rank in token for token in owners) for rank in range(ranks)]
+    # The figure in docs/distributed.md.
+    assert sum(rows.shape[1] * rows.itemsize for rows, _ in sent) == 8 * hidden + 12 * TOP_K
+
+
+@on_every_rank
+def test_ranks_may_differ_in_whether_their_tokens_need_gradients(device):
+    case = whole_case(device)
+    names = ["down"] if is_last() else ["x", "expert_weights", "down"]
+    part = own_part(case).training(*names)
+    part.forward().backward(part.grad)
+    check_outcome({name: part[name].grad for name in names}, case, case.tolerance)
+
+
+DISAGREEMENTS = {
+    "top_k": lambda case: case.map(lambda each: each[:, 1:], "expert_ids", "expert_weights"),
+    "hidden_size": lambda case: case.map(lambda x: x[:, 1:], "x"),
+    "intermediate_size": lambda case: own_part(whole_case(case["x"].device, inner=8)),
+    "num_experts": lambda case: own_part(experts_case(case["x"].device, torch.float32, experts=4, k=TOP_K)),
+    "x_dtype": lambda case: case.map(torch.Tensor.bfloat16, "x"),
+    "expert_weights_dtype": lambda case: case.map(torch.Tensor.half, "expert_weights"),
+    "trainable_weights": lambda case: case.training("down"),
+}
+FAULTS = {
+    "expert_ids": lambda case: case.map(torch.Tensor.float, "expert_ids"),
+    "expert_weights": lambda case: case.map(lambda weights: weights[:, 1:], "expert_weights"),
+    "shared": lambda case: case.but(shared=case["x"][:, 1:]),
+    "down": lambda case: case.map(DTensor.to_local, "down"),
+    "DTensor": lambda case: case.but(x=by_expert(case["x"], Replicate())),
+}
+
+
+@on_every_rank
+def test_one_odd_rank_makes_all_raise_and_the_group_lives_on(device):
+    whole = whole_case(device)
+    case = own_part(whole)
+    for name, spoil in DISAGREEMENTS.items():
+        with raises_naming("disagree", name):
+            (spoil(case) if is_last() else case).forward()
+    with raises_naming("disagree", "grad_enabled"), torch.set_grad_enabled(is_last()):
+        case.forward()
+    for name, spoil in FAULTS.items():
+        with raises_naming(*[name] if is_last() else ["wrong arguments", str(dist.get_world_size() - 1)]):
+            (spoil(case) if is_last() else case).forward()
+    check_outcome(case.run(), whole, whole.tolerance)
+
+
+@on_every_rank
+def test_weights_that_are_not_evenly_sharded_by_expert_are_refused(device):
+    with raises_naming("multiple", "5"):
+        own_part(experts_case(device, experts=5)).forward()
+    for placement in Shard(1), Replicate():
+        with raises_naming("Shard", "Replicate"):
+            whole_case(device).map(functools.partial(by_expert, placement=placement), "gate_up", "down").forward()
