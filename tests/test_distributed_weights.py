@@ -117,6 +117,9 @@ DISAGREEMENTS = {
     "x_dtype": lambda case: case.map(torch.Tensor.bfloat16, "x"),
     "expert_weights_dtype": lambda case: case.map(torch.Tensor.half, "expert_weights"),
     "trainable_weights": lambda case: case.training("down"),
+    "shape": lambda case: case.but(gate_up=own_part(whole_case(case["x"].device, hidden=8))["gate_up"]),
+    "type": lambda case: case.map(torch.Tensor.half, "down"),
+    "option": lambda case: case.but(activation="geglu"),
 }
 FAULTS = {
     "expert_ids": lambda case: case.map(torch.Tensor.float, "expert_ids"),

@@ -25,6 +25,7 @@ class Terms(NamedTuple):
     expert_weights_dtype: int = 0
     grad_enabled: int = 0
     trainable_weights: int = 0
+    the_rest: int = 0  # a checksum
 
 
 class Agreement(NamedTuple):
@@ -35,16 +36,20 @@ class Agreement(NamedTuple):
 
 def shake_hands(group: dist.ProcessGroup, counts: Tensor, terms: Terms, needs_grad: Sequence[bool]) -> Agreement:
     """`counts` holds the number of tokens for each rank."""
-    sent, received, failed, needs_dx, needs_dw, *columns = _swap(group, counts, [False, *needs_grad, *terms])
+    sent, received, failed, needs_dx, needs_dw, *columns, checksums = _swap(group, counts, [False, *needs_grad, *terms])
     if any(failed):
         ranks = [rank for rank, flag in enumerate(failed) if flag]
         raise ValueError(f"the experts got wrong arguments on ranks {ranks} of their group, whose errors say more")
     require_agreement(
         {
             name: [FLOAT_TYPES[value] for value in column] if name.endswith("dtype") else column
-            for name, column in zip(Terms._fields, columns, strict=True)
+            for name, column in zip(Terms._fields[:-1], columns, strict=True)
         }
     )
+    if odd := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
+        raise ValueError(
+            f"ranks {odd} disagree with rank 0 on a weight's shape or type, on autocast, or on an option of the experts"
+        )
     return Agreement(sent, received, [any(needs_dx), any(needs_dw)])
 
 

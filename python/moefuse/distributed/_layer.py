@@ -1,5 +1,6 @@
 """The experts layer on sharded weights: dispatch, the fused layer on this rank's experts, combine."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +47,7 @@ def run_sharded(
         expert_weights_dtype=FLOAT_TYPES.index(weights.dtype),
         grad_enabled=torch.is_grad_enabled(),
         trainable_weights=sum(stack.requires_grad for stack in stacks.values()),
+        the_rest=_checksum(options, autocast_type(x)),
     )
     needs = destinations(ids, per_rank, group.size())
     sent, received, needs_grad = shake_hands(group, needs.sum(0), terms, [tokens.requires_grad, weights.requires_grad])
@@ -57,6 +59,13 @@ def run_sharded(
     # The shift puts other ranks' experts out of range, so the layer skips their slots.
     out = exchange.combine(layer(tokens, ids - group.rank() * per_rank, weights, **options)).view(x.shape)
     return out if shared is None else out.add(shared, alpha=shared_weight).to(out.dtype)
+
+
+def _checksum(options: dict[str, Any], autocast: torch.dtype | None) -> int:
+    """Of all else that the local layer checks. It must refuse on every rank or on none, for none to be left waiting."""
+    given = {name: value for name, value in options.items() if value is not None}
+    facts = {name: (each.shape, each.dtype) if isinstance(each, Tensor) else each for name, each in given.items()}
+    return zlib.crc32(repr((sorted(facts.items()), autocast)).encode())
 
 
 def _joining_backward(tensor: Tensor, any_rank_needs_grad: bool) -> Tensor:
