@@ -1,12 +1,14 @@
 """Hands the native build to python/moefuse/_build. Everything else about the package is in pyproject.toml."""
 
 import importlib.util
+import shutil
 import sys
 from pathlib import Path
 from types import ModuleType
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
 # Not setuptools' own folder for objects, which is a new one for every editable install.
@@ -14,7 +16,7 @@ BUILD_DIR = ROOT / "build" / "native"
 
 
 def load_builder() -> ModuleType:
-    """Loads moefuse._build without moefuse, whose import needs what is about to be built."""
+    """Loads moefuse._build without moefuse, whose import needs PyTorch."""
     spec = importlib.util.spec_from_file_location("moefuse_build", ROOT / "python/moefuse/_build/__init__.py")
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -42,9 +44,20 @@ class BuildWithNinja(build_ext):
             self.copy_file(str(BUILD_DIR / destination.name), str(destination))
 
 
+class IncludeSources(build_py):
+    """moefuse.jit builds from a copy of csrc inside the package."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            destination = Path(self.build_lib, "moefuse", "csrc")
+            shutil.rmtree(destination, ignore_errors=True)  # A source left by an earlier build would be compiled too.
+            shutil.copytree(ROOT / "csrc", destination)
+
+
 setup(
     ext_modules=[Extension("moefuse.libmoefuse", sources=[]), Extension("moefuse._native", sources=[])],
-    cmdclass={"build_ext": BuildWithNinja},
+    cmdclass={"build_ext": BuildWithNinja, "build_py": IncludeSources},
     # setuptools' copy is skipped when the destination looks as new, which a library from another build may.
     options={"build_ext": {"force": True}},
 )

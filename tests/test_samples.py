@@ -10,6 +10,7 @@ import moefuse
 from support import experts_case
 
 OPTIONAL_PACKAGES = {"transformers", "peft"}
+ELSEWHERE = {"docs/distributed.md", "docs/install.md"}
 
 
 def readme_setting():
@@ -22,7 +23,7 @@ def readme_setting():
     return experts_case("cpu").arguments
 
 
-@pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.samples(page) and "distributed" not in page])
+@pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.samples(page) and page not in ELSEWHERE])
 def test_the_samples_run(page, tmp_path, monkeypatch):
     samples = manual.samples(page)
     for package in OPTIONAL_PACKAGES & {name.split(".")[0] for sample in samples for name in sample.co_names}:

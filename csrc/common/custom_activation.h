@@ -3,7 +3,7 @@
 
 #include "common/activation.h"
 
-// Defines, in moefuse::custom, `kGated` and `Unit<R> evaluate(R gate, R up, R alpha)`.
+// Defines, in moefuse::custom, `kName`, `kGated` and `Unit<R> evaluate(R gate, R up, R alpha)`.
 #include MOEFUSE_ACTIVATION
 
 namespace moefuse {

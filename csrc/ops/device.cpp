@@ -40,7 +40,8 @@ Device::Device(const Tensor& tensor) {
 #else
   throw std::runtime_error(
       "moefuse was built without CUDA, but was given a CUDA tensor. Install the CUDA Toolkit, put nvcc on PATH or set "
-      "CUDA_HOME, and rebuild from the source folder: pip install --force-reinstall --no-deps --no-cache-dir .");
+      "CUDA_HOME; then call moefuse.jit.load(), or rebuild from the source folder: "
+      "pip install --force-reinstall --no-deps --no-cache-dir .");
 #endif
 }
 

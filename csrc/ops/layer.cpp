@@ -14,6 +14,9 @@ struct NamedActivation {
 };
 
 constexpr NamedActivation kActivations[] = {
+#ifdef MOEFUSE_ACTIVATION
+    {custom::kName, Curve::kSwish, custom::kGated, true},  // It reads alpha, but neither the curve nor the shift.
+#else
     {"swiglu", Curve::kSwish, true},
     {"geglu", Curve::kGelu, true},
     {"geglu_tanh", Curve::kGeluTanh, true},
@@ -23,6 +26,7 @@ constexpr NamedActivation kActivations[] = {
     {"gelu", Curve::kGelu, false},
     {"relu", Curve::kRelu, false},
     {"relu2", Curve::kReluSquared, false},
+#endif
 };
 
 }  // namespace

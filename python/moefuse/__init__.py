@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from moefuse import compat, integrations, layouts, lora, nn, quant, reference
+from moefuse import compat, integrations, jit, layouts, lora, nn, quant, reference
 from moefuse._addmm import grouped_addmm, grouped_addmm_
 from moefuse._block_layout import BlockSparseLayout
 from moefuse._block_sparse import block_sparse_matmul, block_sparse_weight_grad
@@ -25,6 +25,7 @@ __all__ = [
     "grouped_matmul_finalize_routing",
     "grouped_mm",
     "integrations",
+    "jit",
     "layouts",
     "lora",
     "moe_experts",

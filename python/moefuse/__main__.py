@@ -65,7 +65,11 @@ def version() -> str:
 
 def main() -> int:
     print(f"moefuse {version()}, torch {torch.__version__}, Python {platform.python_version()}")
-    print(f"CUDA architectures compiled: {' '.join(native().cuda_architectures) or 'none'}")
+    try:
+        print(f"CUDA architectures compiled: {' '.join(native().cuda_architectures) or 'none'}")
+    except RuntimeError as not_built:
+        print(not_built)
+        return 1
     devices = {"cpu": "cpu"}
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)

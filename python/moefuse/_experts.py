@@ -1,7 +1,6 @@
 """The experts layer: its public function, and the autograd and fake kernels of its primitives."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -74,7 +73,7 @@ def moe_experts(
         gate_up_bias: [E, 2I] or [E, I].
         down_bias: [E, H].
         activation: "swiglu", "geglu", "geglu_tanh", "reglu" or "swiglu_oai", which are gated, or "silu", "gelu",
-            "relu" or "relu2".
+            "relu" or "relu2"; or the name of one from `jit.load`.
         interleaved: gates and up values alternate in h. Otherwise the gates are its first half.
         limit: clamps gates from above and up values from both sides, before a gated activation.
         alpha: the factor inside the sigmoid of "swiglu_oai".
@@ -94,9 +93,16 @@ def moe_experts(
     leaves = (x, expert_weights, gate_up, down, gate_up_bias, down_bias, *adapters)
     keep_h = torch.is_grad_enabled() and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
     options = (activation, interleaved, limit, alpha, shared_weight, autocast_type(x), keep_h)
-    layer = _experts_into_main_grad if accumulate_into_main_grad and keep_h else _experts
+    layer = _experts_into_main_grad if accumulate_into_main_grad and keep_h else _experts.having(activation)
     out: Tensor = layer(x, expert_ids, *leaves[1:], shared, *options)[0]
     return out
+
+
+def add_activation(name: str, gated: bool, namespace: str) -> None:
+    """Makes known an activation whose layer has been loaded under this operator namespace."""
+    for primitive in _experts, _experts_backward, _experts_backward_into:
+        primitive.take_from(namespace, name)
+    ACTIVATIONS[name] = gated
 
 
 def pad_rank(a: Any, b: Any) -> tuple[Any, Any]:
@@ -172,7 +178,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 
 def _differentiate(
-    ctx: Any, grad: Tensor | None, *_unused: None, backward: Callable[..., Any] = _experts_backward
+    ctx: Any, grad: Tensor | None, *_unused: None, buffers: Sequence[Tensor | None] = ()
 ) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
@@ -180,7 +186,8 @@ def _differentiate(
     needs = (needs_x, *needs_others)
     grads: list[Tensor | None] = [None] * len(needs)
     if wanted := sum(need << position for position, need in enumerate(needs)):
-        results = backward(grad, *ctx.saved_tensors, *ctx.options, wanted)
+        backward = (_experts_backward_into if buffers else _experts_backward).having(ctx.options[0])
+        results = backward(*buffers, grad, *ctx.saved_tensors, *ctx.options, wanted)
         grads = [result if need else None for result, need in zip(results, needs, strict=True)]
     d_shared = None
     if needs_shared:
@@ -194,7 +201,7 @@ class _ExpertsIntoMainGrad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         ctx.main_grads = {at: MainGrad(name, inputs[at]) for at, name in _WEIGHTS.items() if ctx.needs_input_grad[at]}
-        output: tuple[Tensor, ...] = _experts(*inputs)
+        output: tuple[Tensor, ...] = _experts.having(inputs[_LEAVES + 2])(*inputs)
         _remember(ctx, inputs, output)
         return output
 
@@ -204,7 +211,7 @@ class _ExpertsIntoMainGrad(torch.autograd.Function):
             raise RuntimeError("accumulate_into_main_grad does not work with create_graph=True")
         main_grads = ctx.main_grads if grad is not None else {}
         buffers = [main_grads[at].buffer() if at in main_grads else None for at in _WEIGHTS]
-        grads = _differentiate(ctx, grad, backward=partial(_experts_backward_into, *buffers))
+        grads = _differentiate(ctx, grad, buffers=buffers)
         return tuple(main_grads[at].finish() if at in main_grads else each for at, each in enumerate(grads))
 
 

@@ -5,8 +5,10 @@ rest of the package reaches compiled code only through `Primitive` and `native`.
 """
 
 import importlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -43,6 +45,7 @@ class Primitive:
         self.name = name
         self._operator: Callable[..., Any] = _refuse
         self._operators: dict[str, Any] = {}  # by namespace
+        self._by_activation: dict[str, Callable[..., Any]] = {}
         self._registrations: list[Callable[[Any], object]] = []
         _primitives.append(self)
         self.take_from(NAMESPACE)
@@ -61,15 +64,22 @@ class Primitive:
             lambda operator: torch.library.register_autograd(operator, backward, setup_context=setup_context)
         )
 
-    def take_from(self, namespace: str) -> None:
-        """From now on calls go to this namespace, if it has the operator."""
+    def take_from(self, namespace: str, activation: str | None = None) -> None:
+        """From now on calls go to this namespace, if it has the operator: all, or those `having` the activation."""
         if (overloads := getattr(getattr(torch.ops, namespace), self.name, None)) is None:
             return
         if namespace not in self._operators:
             self._operators[namespace] = overloads.default
             for register in self._registrations:
                 register(overloads.default)
-        self._operator = overloads.default
+        if activation is None:
+            self._operator = overloads.default
+        else:
+            self._by_activation[activation] = overloads.default
+
+    def having(self, activation: object) -> Callable[..., Any]:
+        """The operator for calls with this activation. A user's own has a library to itself."""
+        return self._by_activation.get(str(activation), self._operator)
 
     def _register(self, register: Callable[[Any], object]) -> None:
         self._registrations.append(register)
@@ -94,6 +104,13 @@ def native() -> Any:
         return importlib.import_module("moefuse._native")
     except ModuleNotFoundError:
         raise RuntimeError(_NOT_BUILT) from None
+
+
+def use(namespace: str, module: ModuleType) -> None:
+    """Turns the whole package to a library that has just been loaded, and to its pybind11 module."""
+    for primitive in _primitives:
+        primitive.take_from(namespace)
+    sys.modules["moefuse._native"] = vars(sys.modules["moefuse"])["_native"] = module
 
 
 def publish(function: Callable[..., Any], signature: str, name: str | None = None) -> None:

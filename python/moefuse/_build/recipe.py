@@ -1,6 +1,8 @@
 """The one list of sources and flags. It runs nothing, so that any build system can read it."""
 
+import re
 import sysconfig
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,6 +11,7 @@ from . import toolchain
 from .toolchain import Architecture, Cuda
 
 LIBRARY = "libmoefuse.so"
+ACTIVATION_HEADER = "users_activation.h"
 
 # GCC's maybe-uninitialized misfires on std::optional. Clang has no such warning, and the last flag keeps it quiet.
 _HOST_WARNINGS = ["-Wall", "-Wextra", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
@@ -17,6 +20,11 @@ _HOPPER_ONLY = "-gencode=arch=compute_90a,code=sm_90a"
 # ptxas reports serialised wgmma instructions, which cost much of a kernel's speed, as notes that no flag makes fatal.
 _SERIALISED_WGMMA = r"\(C751[0-9]\)|wgmma.* are serialized"
 
+# Paths within csrc that a library around a user's activation, which holds the experts layer alone, can do without.
+_NOT_FOR_THE_LAYER = re.compile(r"block_|finalize|grouped|output|quantiz|route|softmax")
+# nvcc merely warns of a call to a host function. An exact quotient or root is a subroutine, for the last bit or two.
+_ACTIVATION_ON_GPU = ["-Werror=cross-execution-space-call", "--prec-div=false", "--prec-sqrt=false"]
+
 
 @dataclass(frozen=True)
 class SourceGroup:
@@ -24,6 +32,14 @@ class SourceGroup:
 
     files: list[Path]
     flags: list[str]
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.files[0].suffix == ".cu"
+
+
+def select(groups: Iterable[SourceGroup], test: Callable[[Path], bool]) -> list[SourceGroup]:
+    return [SourceGroup(files, group.flags) for group in groups if (files := list(filter(test, group.files)))]
 
 
 @dataclass(frozen=True)
@@ -44,33 +60,66 @@ class Recipe:
 
     @classmethod
     def from_environment(cls, csrc: Path) -> Self:
-        return cls(csrc, toolchain.find_cuda(), toolchain.is_set("MOEFUSE_DEBUG"), toolchain.is_set("MOEFUSE_STRICT"))
+        return cls.with_cuda(csrc, toolchain.find_cuda())
+
+    @classmethod
+    def with_cuda(cls, csrc: Path, cuda: Cuda | None) -> Self:
+        return cls(csrc, cuda, toolchain.is_set("MOEFUSE_DEBUG"), toolchain.is_set("MOEFUSE_STRICT"))
 
     @property
     def forbidden_nvcc_output(self) -> str | None:
         """An extended regular expression. A compilation that prints a match has failed."""
         return _SERIALISED_WGMMA if self.strict else None
 
+    @staticmethod
+    def is_slow(nvcc_output: str) -> bool:
+        return re.search(f"{_SERIALISED_WGMMA}|are spilled", nvcc_output) is not None
+
     def library(self) -> Target:
         """The operators, with no Python in them. One file serves every torch from the targeted version on."""
-        torch = toolchain.torch_dir()
-        target_version = "-DTORCH_TARGET_VERSION=0x{:02x}{:02x}000000000000".format(*toolchain.OLDEST_TORCH)
-        host_files = self._find("common/**/*.cpp", "ops/**/*.cpp", "cpu/**/*.cpp")
-        groups = [SourceGroup(host_files, [*self._host_flags(torch / "include"), target_version])]
         # -z defs turns a missing symbol into an error now instead of at import.
-        link_flags = [f"-Wl,-soname,{LIBRARY}", "-Wl,-z,defs", f"-L{torch / 'lib'}", "-ltorch_cpu"]
-        if self.cuda:
-            groups = [*self._kernel_groups(self.cuda), *groups]
-            # Our copy of the runtime stays private, so that it and PyTorch's, of any version, never meet.
-            link_flags += [f"-L{directory}" for directory in self.cuda.library_dirs]
-            link_flags += ["-lcudart_static", "-Wl,--exclude-libs,ALL", "-lrt"]
-        return Target(LIBRARY, groups, [*link_flags, "-ldl", "-pthread"])
+        return Target(LIBRARY, self._groups(), [f"-Wl,-soname,{LIBRARY}", "-Wl,-z,defs", *self._libraries()])
 
     def python_module(self) -> Target:
         """moefuse._native. It is linked in the library's folder, and finds the library beside itself when loaded."""
-        flags = self._host_flags(toolchain.package_dir("pybind11") / "include", Path(sysconfig.get_path("include")))
+        flags = self._host_flags(toolchain.package_dir("pybind11") / "include", toolchain.python_include_dir())
         name = "_native" + sysconfig.get_config_var("EXT_SUFFIX")
         return Target(name, [SourceGroup(self._find("python/*.cpp"), flags)], [LIBRARY, "-Wl,-rpath,$ORIGIN"])
+
+    def extension(self, name: str) -> Target:
+        """For moefuse.jit: the library and the Python module in one file. PyTorch's headers include pybind11's."""
+        *kernels, host = self._groups()
+        flags = [*host.flags, "-isystem", str(toolchain.python_include_dir())]
+        host = SourceGroup([*host.files, *self._find("python/*.cpp")], flags)
+        return Target(name, [*kernels, host], self._libraries())
+
+    def layer(self, name: str) -> Target:
+        """For moefuse.jit: the experts layer alone, around the `ACTIVATION_HEADER` in the folder where it is built."""
+        flags = ["-I.", f'-DMOEFUSE_ACTIVATION="{ACTIVATION_HEADER}"']
+        for_host, for_nvcc = ["-ffunction-sections"], ["-Xcompiler=-ffunction-sections", *_ACTIVATION_ON_GPU]
+        groups = [
+            SourceGroup(group.files, group.flags + flags + (for_nvcc if group.is_cuda else for_host))
+            for group in select(self._groups(), lambda file: not _NOT_FOR_THE_LAYER.search(self.relative(file)))
+        ]
+        # Some of these files also serve other operators. The linker drops those functions, and their calls with them.
+        return Target(name, groups, ["-Wl,--gc-sections", "-Wl,-z,defs", *self._libraries()])
+
+    def relative(self, file: Path) -> str:
+        return str(file.relative_to(self.csrc))
+
+    def _groups(self) -> list[SourceGroup]:
+        target_version = "-DTORCH_TARGET_VERSION=0x{:02x}{:02x}000000000000".format(*toolchain.OLDEST_TORCH)
+        host_files = self._find("common/**/*.cpp", "cpu/**/*.cpp", "ops/**/*.cpp")
+        host = SourceGroup(host_files, [*self._host_flags(toolchain.torch_dir() / "include"), target_version])
+        return [*self._kernel_groups(self.cuda), host] if self.cuda else [host]
+
+    def _libraries(self) -> list[str]:
+        flags = [f"-L{toolchain.torch_dir() / 'lib'}", "-ltorch_cpu"]
+        if self.cuda:
+            # Our copy of the runtime stays private, so that it and PyTorch's, of any version, never meet.
+            flags += [f"-L{directory}" for directory in self.cuda.library_dirs]
+            flags += ["-lcudart_static", "-Wl,--exclude-libs,ALL", "-lrt"]
+        return [*flags, "-ldl", "-pthread"]
 
     def _kernel_groups(self, cuda: Cuda) -> list[SourceGroup]:
         flags = [

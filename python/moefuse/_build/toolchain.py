@@ -4,13 +4,16 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
 OLDEST_TORCH = (2, 10)
+OLDEST_TOOLKIT = (12, 0)
 OLDEST_GPU = (8, 0)
 HOPPER = (9, 0)
 # Code for 8.0 also runs on 8.6 and 8.9, and the driver compiles the PTX for anything newer than Hopper.
@@ -61,13 +64,30 @@ def find_cuda() -> Cuda | None:
     if is_set("MOEFUSE_CPU_ONLY"):
         say("MOEFUSE_CPU_ONLY is set: building the CPU operators only")
         return None
-    nvcc = _find_nvcc()
-    if nvcc is None:
+    if _find_nvcc() is None:
         say(
             "nvcc was not found: building the CPU operators only. "
             "For the GPU kernels, install the CUDA Toolkit, put nvcc on PATH or set CUDA_HOME, and build again"
         )
         return None
+    cuda = require_cuda()
+    say(f"building for CUDA architectures {' '.join(map(str, cuda.architectures))} with {cuda.nvcc}")
+    return cuda
+
+
+def require_cuda() -> Cuda:
+    nvcc = _find_nvcc()
+    if nvcc is None:
+        raise BuildError(
+            "the GPU kernels need nvcc, which was not found: install the CUDA Toolkit, and put nvcc on PATH or set "
+            "CUDA_HOME; or set MOEFUSE_CPU_ONLY=1 to do without them"
+        )
+    release = re.search(r"release (\d+)\.(\d+)", _output_of(nvcc, "--version"))
+    if release and (int(release[1]), int(release[2])) < OLDEST_TOOLKIT:
+        raise BuildError(
+            "the GPU kernels need CUDA {}.{} or newer, but {} is of {}: ".format(*OLDEST_TOOLKIT, nvcc, release[0])
+            + "install a newer CUDA Toolkit and set CUDA_HOME to it, or set MOEFUSE_CPU_ONLY=1 to do without them"
+        )
 
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or _installed_gpus() or DEFAULT_ARCHITECTURES
     architectures = parse_architectures(wanted)
@@ -78,7 +98,6 @@ def find_cuda() -> Cuda | None:
                 f"{nvcc} cannot compile for architecture {architecture} (it knows {', '.join(known)}): "
                 "use a newer CUDA Toolkit, or name other architectures in TORCH_CUDA_ARCH_LIST"
             )
-    say(f"building for CUDA architectures {' '.join(map(str, architectures))} with {nvcc}")
     return Cuda(nvcc, _library_dirs(nvcc), architectures)
 
 
@@ -102,6 +121,20 @@ def parse_architectures(text: str) -> list[Architecture]:
             "name one in TORCH_CUDA_ARCH_LIST, or set MOEFUSE_CPU_ONLY=1"
         )
     return [Architecture(*entry) for entry in sorted(with_ptx.items())]
+
+
+def host_compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    if not command or shutil.which(command[0]) is None:
+        raise BuildError(f"the C++ compiler {shlex.join(command)} was not found: install g++, or name one in CXX")
+    return command
+
+
+def python_include_dir() -> Path:
+    directory = Path(sysconfig.get_path("include"))
+    if not (directory / "Python.h").exists():
+        raise BuildError(f"the build needs Python's headers, but {directory} has none: install python3-dev or the like")
+    return directory
 
 
 def torch_dir() -> Path:
