@@ -14,14 +14,22 @@ execute_process(
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/python/moefuse"
   COMMAND_ERROR_IS_FATAL ANY)
 include("${PROJECT_BINARY_DIR}/recipe.cmake")
+if(DEFINED ENV{MAX_JOBS} AND NOT CMAKE_GENERATOR MATCHES "Ninja")
+  message(STATUS "moefuse: MAX_JOBS needs -G Ninja. With this generator, pass -j $ENV{MAX_JOBS} to cmake --build")
+endif()
 
 # Loading the library registers its operators. A program names none of its symbols, so the linker must not drop it.
 target_link_options(moefuse INTERFACE "LINKER:--no-as-needed")
 target_include_directories(moefuse SYSTEM INTERFACE "${MOEFUSE_TORCH_DIR}/include")
 target_link_libraries(moefuse INTERFACE "${MOEFUSE_TORCH_DIR}/lib/libtorch_cpu.so")
+if(EXISTS "${MOEFUSE_TORCH_DIR}/lib/libtorch_cuda.so")
+  target_link_libraries(moefuse INTERFACE "${MOEFUSE_TORCH_DIR}/lib/libtorch_cuda.so")
+endif()
 target_compile_features(moefuse INTERFACE cxx_std_17)
 
 if(PROJECT_IS_TOP_LEVEL)
-  add_executable(grouped_mm_example examples/grouped_mm.cpp)
-  target_link_libraries(grouped_mm_example PRIVATE moefuse)
+  foreach(example experts grouped_mm)
+    add_executable(${example}_example examples/${example}.cpp)
+    target_link_libraries(${example}_example PRIVATE moefuse)
+  endforeach()
 endif()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from . import toolchain
+from .ninja import job_count
 from .recipe import Recipe
 
 
@@ -19,6 +20,8 @@ def script(recipe: Recipe) -> Iterator[str]:
     library = recipe.library()
     files = [str(file) for group in library.groups for file in group.files]
     yield _command("add_library", "moefuse", "SHARED", *files)
+    yield _command("set_property", "GLOBAL", "APPEND", "PROPERTY", "JOB_POOLS", f"moefuse={job_count()}")
+    yield _command("set_target_properties", "moefuse", "PROPERTIES", "JOB_POOL_COMPILE", "moefuse")
     for group in library.groups:
         properties = ["PROPERTIES", "COMPILE_FLAGS", shlex.join(group.flags)]
         yield _command("set_source_files_properties", *map(str, group.files), *properties)
