@@ -15,7 +15,14 @@ int attribute(cudaDeviceAttr name, int device) {
 
 std::vector<Gpu> describe_gpus() {
   int count;
-  check(cudaGetDeviceCount(&count), "counting GPUs");
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  // PyTorch's own runtime may be older than ours, and so be content with this driver.
+  if (status == cudaErrorInsufficientDriver) {
+    throw std::runtime_error("moefuse was built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
+                             ", which this NVIDIA driver is too old for: update the driver, or set CUDA_HOME to an "
+                             "older toolkit and build again");
+  }
+  check(status, "counting GPUs");
   std::vector<Gpu> gpus;
   for (int device = 0; device < count; ++device) {
     const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
@@ -32,6 +39,10 @@ Context::Context(int device, CUstream_st* stream, Allocate allocate)
     : device_(device), stream_(stream), allocate_(std::move(allocate)) {
   static const std::vector<Gpu> gpus = describe_gpus();
   gpu_ = gpus.at(device);
+  if (gpu_.capability < 80) {
+    throw std::runtime_error("moefuse needs a GPU of architecture 8.0 or newer, but cuda:" + std::to_string(device) +
+                             " is older: use another GPU, or the CPU");
+  }
   // A new thread, autograd's for one, has no driver context until something binds it, and tensor maps need one.
   check(cudaSetDevice(device), "selecting the GPU");
 }
