@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import multiprocessing
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -19,6 +20,8 @@ from torch import Tensor
 from .contest import Unavailable, reported
 from .suite import Options
 from .timing import elapsed_ms
+
+warnings.filterwarnings("ignore", "Sparse (BSR tensor support|invariant checks)")  # or each worker would say it
 
 Parameters = dict[str, int]
 SMALLEST_BLOCK = 16

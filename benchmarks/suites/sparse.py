@@ -23,7 +23,7 @@ import moefuse
 from .. import bsr
 from ..contest import Entry, add_speed, check, contest
 from ..suite import ERROR, Column, Options, Record, Suite
-from .decode import Calls, cache_defeating_bytes
+from .decode import Calls, cache_defeating_bytes, host_us
 
 DTYPE = torch.bfloat16
 DENSITIES = {128: 0.25, 64: 0.25, 32: 0.1, 16: 0.1, 8: 0.1}
@@ -117,6 +117,8 @@ class Operands:
         copies = -(-cache_defeating_bytes(self.device) // size) if self.case.cold else 1
         calls = Calls([partial(step, weight.clone()) for _ in range(copies)], self.device)
         results = self.as_blocks(calls()[-1]) if name == "dense" else calls()[-1]
+        if self.case.cold:
+            figures["host_us"] = host_us(partial(step, weight), self.device)
         return Entry(calls, check(results, self.expected, DTYPE) | figures | {"calls": copies})
 
     def way_of(self, name: str) -> tuple[Callable[[Tensor], Results], Tensor, Record]:
@@ -210,6 +212,7 @@ SUITE = Suite(
         Column("us", "µs", ".1f"),
         Column("speed", "times dense", ".2f"),
         Column("break_even", "break-even density", ".0%"),
+        Column("host_us", "eager host µs", ".1f"),
         ERROR,
     ),
     measure=measure,
