@@ -174,6 +174,24 @@ def test_made_on_the_meta_device(device):
     assert layer.to_dense()[:, :64].norm(dim=0).tolist() == pytest.approx([1] * 64, rel=1e-5)
 
 
+def test_under_fsdp_it_initialises_and_trains_but_keeps_its_layout():
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        layer = BlockSparseLinear(BlockSparseLayout(torch.ones(2, 2), 8), gated=True, init="identity", device="meta")
+        fully_shard(layer, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        layer.to_empty(device="cpu").reset_parameters()
+        with raises_naming("DTensor", "sharded"):
+            layer.prune_(2.0)
+        y = layer(x := torch.randn(3, 16))
+        y.sum().backward()
+        assert torch.equal(y, x)
+        assert_close(layer.gate.grad.full_tensor().sum(), x.sum(), 1e-5)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_copies_and_pickles_are_independent(device):
     layer, x = random_layer(device), torch.randn(7, 64, device=device)
     want, file = outcome(layer, x), io.BytesIO()

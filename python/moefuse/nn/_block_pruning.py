@@ -51,7 +51,6 @@ def refill(parameter: Tensor, values: Tensor) -> None:
 
 def keep_blocks(parameters: Sequence[Tensor], kept: Tensor, optimizer: torch.optim.Optimizer | None) -> None:
     """Cuts parameters [blocks, ...] down to the blocks `kept`, with their gradients and the optimizer's state."""
-    require_resizable(parameters)
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {type(optimizer).__name__}")
 

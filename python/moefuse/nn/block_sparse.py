@@ -11,7 +11,7 @@ from moefuse._block_checks import check_shape
 from moefuse._block_layout import BlockSparseLayout
 from moefuse._block_sparse import block_sparse_matmul, check_layout
 from moefuse.nn import _block_state
-from moefuse.nn._block_init import INITIALISERS, default_bounds
+from moefuse.nn._block_init import INITIALISERS, default_bias_, sharded_like
 from moefuse.nn._block_pruning import keep_blocks, largest_blocks, refill, require_resizable
 
 
@@ -65,15 +65,15 @@ class BlockSparseLinear(torch.nn.Module):
     def reset_parameters(self) -> None:
         if self.weight.is_meta:
             return
-        INITIALISERS[self.init](self.weight, self.layout)
-        if self.bias is not None and self.init == "default":
-            bounds = default_bounds(self.layout).repeat_interleave(self.layout.block_size)
-            self.bias.uniform_(-1, 1).mul_(bounds.to(self.bias.device))
-        elif self.bias is not None:
-            self.bias.zero_()
-        for factors in self.gate, self.gain:
-            if factors is not None:
-                factors.fill_(1)
+        for name, parameter in self.named_parameters(recurse=False):
+            values = torch.ones(parameter.shape, device=parameter.device, dtype=parameter.dtype)
+            if name == "weight":
+                INITIALISERS[self.init](values, self.layout)
+            elif name == "bias" and self.init == "default":
+                default_bias_(values, self.layout)
+            elif name == "bias":
+                values.zero_()
+            parameter.copy_(sharded_like(parameter, values))
 
     @classmethod
     @torch.no_grad()
@@ -158,6 +158,7 @@ class BlockSparseLinear(torch.nn.Module):
             raise ValueError("prune_ needs gates, but this layer was made with gated=False")
         if not threshold >= 0:
             raise ValueError(f"threshold must not be negative, but is {threshold}")
+        require_resizable([self.weight, self.gate])
         kept = ~(self.gate.abs() <= threshold)
         if kept.all():
             return self
