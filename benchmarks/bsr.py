@@ -36,11 +36,15 @@ class Sizes(NamedTuple):
 
 
 def candidates(block_size: int, samples: int) -> list[Parameters]:
-    """Those whose tile gives each thread from 16 to 128 sums."""
+    """For a large batch, the tiles that give each thread 64 or 128 sums."""
+    if samples < 128:
+        shapes = list(itertools.product((16, 32), (1, 2, 4)))
+    else:
+        pairs = itertools.product((128, 256, 512), (1, 2, 4, 8))
+        shapes = [(tile, warps) for tile, warps in pairs if block_size * tile // (32 * warps) in (64, 128)]
     return [
         {"SPLIT_N": samples // tile, "num_warps": warps, "num_stages": stages, "GROUP_SIZE_ROW": group}
-        for tile, warps, stages, group in itertools.product((32, 64, 128, 256), (1, 2, 4, 8), (2, 4), (1, 8))
-        if samples % tile == 0 and 16 <= block_size * tile // (32 * warps) <= 128 and (tile > 32 or samples == 32)
+        for (tile, warps), stages, group in itertools.product(shapes, (2, 3, 5), (1, 8) if samples >= 128 else (1,))
     ]
 
 
