@@ -192,7 +192,7 @@ Gradients experts_backward(OptionalTensor gate_up_main_grad, OptionalTensor down
       .has_type(layer.type, "")
       .has_shape({layer.slots(), layer.hidden.width()}, "[T k, 2I or I]")
       .is_with(anchor);
-  Argument("plan", plan).has_type(ScalarType::Int, "").has_shape({layer.plan_size()}, "[E + 3 T k]").is_with(anchor);
+  layer.check_plan(plan, anchor);
   Argument("thin", thin)
       .has_type(layer.type, "")
       .has_shape({layer.slots(), arguments.gate_up_lora.rank()}, "[T k, r]")

@@ -25,21 +25,29 @@ struct LayerArguments {
   Adapter gate_up_lora = {}, down_lora = {};
 };
 
-class Layer {
- public:
-  // Raises on a wrong argument. Needs `expert_weights` to have been checked against x.
-  explicit Layer(const LayerArguments& arguments);
-
-  ScalarType type;  // of the products
+// The sizes of a plan.
+struct Routing {
   int tokens, top_k, experts;
-  int width;  // H
-  Hidden hidden;
 
   int slots() const { return tokens * top_k; }
   int64_t plan_size() const { return Plan::size(experts, slots()); }
   Plan plan_in(const Tensor& tensor) const {
     return {experts, tokens, top_k, static_cast<int32_t*>(tensor.data_ptr())};
   }
+
+  void check_plan(const Tensor& plan, const Argument& anchor) const {
+    Argument("plan", plan).has_type(ScalarType::Int, "").has_shape({plan_size()}, "[E + 3 T k]").is_with(anchor);
+  }
+};
+
+class Layer : public Routing {
+ public:
+  // Raises on a wrong argument. Needs `expert_weights` to have been checked against x.
+  explicit Layer(const LayerArguments& arguments);
+
+  ScalarType type;  // of the products
+  int width;        // H
+  Hidden hidden;
 
   // Checks a float argument that takes part in the products' type.
   void check_operand(const Argument& argument) const;

@@ -10,16 +10,11 @@ namespace moefuse::ops {
 namespace {
 
 // gate_up holds matrices [H, 2I] whose gate and up columns alternate, or [H, I]; down holds [I, H].
-struct QuantizedLayer {
+struct QuantizedLayer : Routing {
   ScalarType type;
-  int tokens, top_k, experts, width;
+  int width;
   Hidden hidden;
   QuantizedArgument gate_up, down;
-
-  int slots() const { return tokens * top_k; }
-  Plan plan_in(const Tensor& tensor) const {
-    return {experts, tokens, top_k, static_cast<int32_t*>(tensor.data_ptr())};
-  }
 };
 
 // `x` may be its gradient.
@@ -43,10 +38,9 @@ QuantizedLayer checked_layer(const Tensor& x, const Tensor& expert_weights, cons
   if (down_bias) Argument("down_bias", *down_bias).is_float().has_shape({experts, width}, "[E, H]").is_with(anchor);
   check_limit("gate_up", "columns", inputs, kShiftableStride - 1);
   check_limit("x", "columns", width, kShiftableStride - 1);
-  return {x.scalar_type(),
-          static_cast<int>(count_rows(x)),
-          static_cast<int>(expert_weights.size(x.dim() - 1)),
-          static_cast<int>(experts),
+  const int tokens = count_rows(x), top_k = expert_weights.size(x.dim() - 1);
+  return {{tokens, top_k, static_cast<int>(experts)},
+          x.scalar_type(),
           static_cast<int>(width),
           Hidden::of(activation, units, true),
           {{"gate_up", "gate_up_scale", ""}, gate_up, gate_up_scale, std::nullopt, width, inputs, anchor},
@@ -78,7 +72,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(Tensor x, Tensor expert_ids, Tensor e
 
   Device device(x);
   expert_ids = as_dense(expert_ids), expert_weights = as_dense(expert_weights), shared = as_dense(shared);
-  const Tensor plan_data = empty(x, {Plan::size(layer.experts, layer.slots())}, ScalarType::Int);
+  const Tensor plan_data = empty(x, {layer.plan_size()}, ScalarType::Int);
   const Plan plan = layer.plan_in(plan_data);
   device.run(Sort{indices(expert_ids), plan});
 
@@ -126,10 +120,7 @@ std::tuple<Tensor, Tensor> backward(Tensor grad, Tensor h, Tensor plan_data, Ten
       .has_type(layer.type, " like grad")
       .has_shape({slots, hidden.width()}, "[T k, 2I or I]")
       .is_with(anchor);
-  Argument("plan", plan_data)
-      .has_type(ScalarType::Int, "")
-      .has_shape({Plan::size(layer.experts, slots)}, "[E + 3 T k]")
-      .is_with(anchor);
+  layer.check_plan(plan_data, anchor);
 
   Device device(grad);
   h = as_dense(h), plan_data = as_dense(plan_data), expert_weights = as_dense(expert_weights),
