@@ -20,7 +20,10 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build" / "sanitized"
 FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1"]
 # These start compilers or other processes, or spend their time in other packages.
-LEFT_OUT = "benchmarks build compil demo distributed inductor jit opcheck peft samples transformers ways_in"
+LEFT_OUT = (
+    "benchmarks build compil demo distributed host_arithmetic inductor jit opcheck peft prune_blocks samples "
+    "transformers ways_in"
+)
 
 
 def instrumented(target: Target) -> Target:

@@ -113,7 +113,7 @@ def test_time_steps(size, axis, counts):
     assert_close(out, want, TOLERANCE[torch.float32])
 
 
-@pytest.mark.hostile
+@pytest.mark.memcheck
 @SIZES
 @pytest.mark.parametrize("extreme", [3, 40, 2**31 - 1])
 def test_damaged_tables_do_no_harm(size, extreme):

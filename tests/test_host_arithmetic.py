@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -34,7 +35,8 @@ TYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 def call(tmp_path_factory):
     library = tmp_path_factory.mktemp("host") / "arithmetic.so"
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-I{Path(__file__).parents[1] / 'csrc'}", "-xc++", "-"]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, "-o", library], input=SOURCE, text=True, check=True)
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    subprocess.run([*compiler, *flags, "-o", library], input=SOURCE, text=True, check=True)
     loaded = ctypes.CDLL(str(library))
     return lambda name, *arguments: getattr(loaded, name)(
         *(ctypes.c_void_p(each.data_ptr()) if torch.is_tensor(each) else each for each in arguments)
