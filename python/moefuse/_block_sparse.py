@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from moefuse._block_layout import BlockSparseLayout
 from moefuse._library import (
@@ -113,8 +114,20 @@ def _multiply(
     bias: Any = None,
 ) -> Tensor:
     x, w, bias = _autocast([x, w, bias])
-    y: Tensor = _matmul(x, w, gate, bias, tables, sizes, feature_axis, False)
+    arguments = x, w, gate, bias, tables, sizes, feature_axis, False
+    y: Tensor
+    if _may_need_autograd(x, w, gate, bias):
+        y = _matmul(*arguments)
+    else:  # Autograd's wrapper would come to the same, but in more time than a small batch's kernel takes.
+        with torch._C._AutoDispatchBelowAutograd():
+            y = _matmul(*arguments)
     return y
+
+
+def _may_need_autograd(*arguments: object) -> bool:
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
 
 
 def _weight_grad(
