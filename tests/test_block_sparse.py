@@ -14,7 +14,7 @@ AXES = pytest.mark.parametrize("axis", [-1, 0])
 SIZES = pytest.mark.parametrize("size", BLOCK_SIZES)
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @SIZES
 @AXES
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
@@ -189,6 +189,17 @@ def test_compiled_code_follows_the_layout_that_it_is_given(device):
     for mask in RAGGED, RAGGED.flip(0), torch.ones(2, 3):
         case = sparse_case(device, mask=mask)
         assert_identical(case.run(compiled), case.check())
+
+
+@pytest.mark.parametrize("where", ["meta", "cuda"] if torch.cuda.is_available() else ["meta"])
+def test_a_layout_that_is_new_to_a_device_needs_no_new_compilation(where):
+    torch.compiler.reset()
+    compiled = torch.compile(moefuse.block_sparse_matmul, fullgraph=True, backend="eager")
+    for mask, stance in (RAGGED, "default"), (RAGGED.flip(0), "fail_on_recompile"):
+        case = sparse_case(where, mask=mask)
+        with torch.compiler.set_stance(stance):
+            y = case.forward(compiled)
+        assert y.shape == case.grad.shape if y.is_meta else torch.equal(y, case.forward())
 
 
 def test_a_layout_can_first_be_used_inside_a_capture(cuda):

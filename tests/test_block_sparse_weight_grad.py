@@ -25,7 +25,7 @@ def check(xs, grads, layout, gate=None, *, out=None, tolerance=None, function=bl
     return got
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("size", BLOCK_SIZES)
 @pytest.mark.parametrize("axis", [-1, 0])
 def test_steps_of_different_lengths_add_to_fp32_unrounded(device, axis, size):

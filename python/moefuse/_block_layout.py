@@ -17,7 +17,7 @@ from moefuse._block_checks import (
     checked_shape,
     coords_of_bsr,
 )
-from moefuse._constants import on_device
+from moefuse._constants import as_constant, on_device
 from moefuse._library import native, require_tensors
 
 
@@ -52,7 +52,7 @@ class BlockSparseLayout:
         depths = _earlier_equals(coords[:, 1])
         self._tallest_column = int(depths.max(initial=0)) + 1
         with torch.inference_mode(False):  # Backward may save them.
-            self._tables, self._coords, self._depths = map(torch.from_numpy, (tables, coords, depths))
+            self._tables, self._coords, self._depths = map(as_constant, map(torch.from_numpy, (tables, coords, depths)))
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

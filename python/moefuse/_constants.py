@@ -3,31 +3,53 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
+Constant = Any  # a tensor with the attribute `copies`
+
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
-def on_device(constant: Tensor, device: torch.device) -> Tensor:
+def as_constant(tensor: Tensor) -> Constant:
+    """Prepares a tensor on the CPU for `on_device`."""
+    vars(tensor)["copies"] = _Copies(tensor.detach())
+    return tensor
+
+
+def on_device(constant: Constant, device: torch.device) -> Tensor:
     """The copy lives as long as `constant`. Making it never becomes part of a compiled or captured graph."""
-    if device.type == "cpu":
+    if (kind := device.type) == "cpu":
         return constant
-    name = f"on_{device.type}_{device.index}"
-    copy: Tensor = getattr(constant, name) if _keep_copy(constant, device, name) else constant.to(device)
+    name = f"on_{kind}_{device.index}"
+    copy: Tensor = getattr(constant.copies, name) if _keep_copy(constant, name) else constant.to(device)
     return copy
 
 
-def _keep_copy(constant: Tensor, device: torch.device, name: str) -> bool:
-    if hasattr(constant, name):
-        return True
-    if type(torch.empty(0, device="cpu")) is not Tensor:  # Under a fake mode, a copy would have no contents.
-        return False
-    with torch.inference_mode(False):  # Backward may save it later.
-        copy = _upload(constant, device) if device.type == "cuda" else constant.to(device)
-    vars(constant).setdefault(name, copy)  # If threads race, all use the first one's.
-    return True
+class _Copies:
+    """Makes a copy when its attribute, such as `on_cuda_0`, is first read.
+
+    Compiled code reads it in its guards, so it can take a constant that it has not seen before without compiling again.
+    """
+
+    def __init__(self, source: Tensor) -> None:
+        self.source = source
+
+    def __getattr__(self, name: str) -> Tensor:
+        # Under a fake mode, a copy would have no contents.
+        if not name.startswith("on_") or type(torch.empty(0, device="cpu")) is not Tensor:
+            raise AttributeError(name)
+        device = torch.device(name.removeprefix("on_").removesuffix("_None").replace("_", ":"))
+        with torch.inference_mode(False):  # Backward may save it later.
+            copy = _upload(self.source, device) if device.type == "cuda" else self.source.to(device)
+        kept: Tensor = vars(self).setdefault(name, copy)  # If threads race, all use the first one's.
+        return kept
+
+
+def _keep_copy(constant: Constant, name: str) -> bool:
+    return hasattr(constant.copies, name)
 
 
 # torch.compile runs the function while it traces, and then finds the copy as an input of its graph. This is what

@@ -58,7 +58,7 @@ class BlockSparseLinear(torch.nn.Module):
         for name, shape in _block_state.parameter_shapes(layout).items():
             values = torch.empty(shape, device=device, dtype=_gate_type(dtype) if name == "gate" else dtype)
             self.register_parameter(name, Parameter(values) if wanted[name] else None)
-        self._take(layout)
+        self.layout = layout
         self.reset_parameters()
 
     @torch.no_grad()
@@ -167,7 +167,7 @@ class BlockSparseLinear(torch.nn.Module):
         keep_blocks([self.weight, self.gate], kept, optimizer)
         if self.gain is not None:
             self.gain.mul_(rescale)
-        self._take(layout)
+        self.layout = layout
         return self
 
     def extra_repr(self) -> str:
@@ -184,11 +184,6 @@ class BlockSparseLinear(torch.nn.Module):
         w = self._normalized()
         return (self.layout, w) if self.gate is None else self.layout.prune(w, self.gate)
 
-    def _take(self, layout: BlockSparseLayout) -> None:
-        """The tables go to the device now, so that compiled code finds every layer's there already."""
-        self.layout = layout
-        layout.tables(self.weight.device)
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind `to`, `bfloat16` and the like. Gates stay float32: 16 bits would round their steps away."""
         gates = () if self.gate is None else (self.gate, self.gate.grad)
@@ -199,7 +194,6 @@ class BlockSparseLinear(torch.nn.Module):
             return tensor.to(new.device, torch.float32) if is_narrowed_gate else new
 
         super()._apply(convert, recurse)
-        self._take(self.layout)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -216,7 +210,6 @@ class BlockSparseLinear(torch.nn.Module):
             missing.extend(layout_keys)
         parameters = {key: value for key, value in state.items() if key not in layout_keys}
         super()._load_from_state_dict(parameters, prefix, metadata, strict, missing, *rest)
-        self._take(self.layout)  # With assign=True the weight may have moved.
 
     def _make_room_for(self, state: Mapping[str, Any], prefix: str) -> None:
         """Takes the state's layout, after all checks. An equal layout is kept, and with it any captured graph."""
@@ -233,7 +226,7 @@ class BlockSparseLinear(torch.nn.Module):
         require_resizable(resized.values())
         for name, parameter in resized.items():
             refill(parameter, parameter.new_empty(state[prefix + name].shape))
-        self._take(layout)
+        self.layout = layout
 
 
 def _gate_type(dtype: torch.dtype) -> torch.dtype:
