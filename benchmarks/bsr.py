@@ -44,7 +44,7 @@ def candidates(block_size: int, samples: int) -> list[Parameters]:
         shapes = [(tile, warps) for tile, warps in pairs if block_size * tile // (32 * warps) in (64, 128)]
     return [
         {"SPLIT_N": samples // tile, "num_warps": warps, "num_stages": stages, "GROUP_SIZE_ROW": group}
-        for (tile, warps), stages, group in itertools.product(shapes, (2, 3, 5), (1, 8) if samples >= 128 else (1,))
+        for (tile, warps), stages, group in itertools.product(shapes, (2, 5), (1, 8) if samples >= 128 else (1,))
     ]
 
 
