@@ -1,13 +1,13 @@
-"""The wgmma kernels for large blocks. Forcing a tile width sends even the smallest batch to them."""
+"""The wgmma kernels for blocks of 32 and more. Forcing a tile width sends even the smallest batch to them."""
 
 import pytest
 import torch
 
 import moefuse
-from support import HALF_TYPES, TOLERANCE, assert_close, assert_identical, embedded
+from support import HALF_TYPES, LAYOUTS, TOLERANCE, assert_close, assert_identical
 from support_sparse import random_gate, random_mask, sparse_case, time_steps
 
-SIZES = pytest.mark.parametrize("size", [64, 128])
+SIZES = pytest.mark.parametrize("size", [32, 64, 128])
 AXES = pytest.mark.parametrize("axis", [-1, 0])
 WIDTHS = pytest.mark.parametrize("slabs", [2, 4], ids=["narrow", "wide"])
 LIKE = {"device": "cuda", "dtype": torch.bfloat16}
@@ -33,23 +33,27 @@ def uneven_mask(rows, columns):
 @AXES
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 def test_every_kernel(size, axis, dtype):
-    sparse_case("cuda", dtype, size=size, samples=331, axis=axis).check()
+    sparse_case("cuda", dtype, size=size, mask=torch.tensor([[1, 0, 1], [1, 0, 0]]), samples=139, axis=axis).check(
+        train=["x", "w"]
+    )
 
 
+@pytest.mark.memcheck
 @SIZES
 @AXES
 @WIDTHS
-@pytest.mark.parametrize("samples", [1, 136, 257, 512])
+@pytest.mark.parametrize("samples", [1, 136, 257, 331, 512])
 def test_batches_that_end_anywhere_in_a_tile(force, size, axis, slabs, samples):
     force(portable=False, slabs=slabs)
-    sparse_case("cuda", size=size, samples=samples, axis=axis, gated=False, bias=samples == 136).check()
+    sparse_case("cuda", size=size, samples=samples, axis=axis, gated=samples == 257, bias=samples == 136).check()
 
 
 @SIZES
 @AXES
-def test_neighbours_of_a_view_stay_out(size, axis):
-    case = sparse_case("cuda", size=size, samples=200, axis=axis)
-    case.map(lambda tensor: embedded(tensor, offset=8, padding=24), "x", "grad").check()
+@pytest.mark.parametrize("layout", ["padded", "first_axis_expanded"])
+def test_views(size, axis, layout):
+    case = sparse_case("cuda", size=size, samples=200, axis=axis, bias=False)
+    case.map(LAYOUTS[layout], "x", "grad").check(train=["x", "w"])
 
 
 @SIZES
@@ -101,16 +105,30 @@ def test_gated_weights_beyond_the_range_of_fp16(size, scale):
 @AXES
 @pytest.mark.parametrize(
     "counts",
-    [pytest.param([130, 1, 0, 64, 333], id="ragged", marks=pytest.mark.sanitize), pytest.param([24] * 70, id="many")],
+    [pytest.param([70, 1, 0, 64], id="ragged", marks=pytest.mark.memcheck), pytest.param([24] * 70, id="many")],
 )
-def test_time_steps(size, axis, counts):
+@pytest.mark.parametrize("gated", [True, False], ids=["gated", "plain"])
+def test_time_steps(size, axis, counts, gated):
     layout = moefuse.BlockSparseLayout(uneven_mask(8, 6), size)
     xs, grads = time_steps(layout, counts, axis, **LIKE)
-    gate, out = random_gate(layout, "cuda"), torch.randn(layout.w_shape, device="cuda")
+    gate, out = random_gate(layout, "cuda") if gated else None, torch.randn(layout.w_shape, device="cuda")
     x, grad = (torch.cat([step.T if axis == 0 else step for step in steps]).double() for steps in (xs, grads))
-    want = 0.1 * gate[:, None, None] * layout.from_dense(x.T @ grad) - 2 * out
+    want = 0.1 * (gate[:, None, None] if gated else 1) * layout.from_dense(x.T @ grad) - 2 * out
     moefuse.block_sparse_weight_grad(xs, grads, layout, gate, feature_axis=axis, alpha=0.1, beta=-2.0, out=out)
     assert_close(out, want, TOLERANCE[torch.float32])
+
+
+@SIZES
+@pytest.mark.parametrize("dtype", [*HALF_TYPES, torch.float32], ids=str)
+@pytest.mark.parametrize("beta", [0.0, -2.0])
+def test_sums_that_go_straight_to_the_result(size, dtype, beta):
+    """So few samples are not split among CTAs."""
+    layout = moefuse.BlockSparseLayout(uneven_mask(8, 6), size)
+    [x], [grad] = time_steps(layout, [50], device="cuda", dtype=torch.bfloat16 if dtype == torch.float32 else dtype)
+    earlier = torch.randn(layout.w_shape, device="cuda", dtype=dtype)
+    out = earlier.clone() if beta else torch.full_like(earlier, torch.nan)
+    moefuse.block_sparse_weight_grad(x, grad, layout, alpha=0.3, beta=beta, out=out)
+    assert_close(out, 0.3 * layout.from_dense(x.double().T @ grad.double()) + beta * earlier.double(), TOLERANCE[dtype])
 
 
 @pytest.mark.memcheck
@@ -135,7 +153,7 @@ def test_damaged_tables_do_no_harm(size, extreme):
 
 @SIZES
 def test_large_batches_come_here_unless_the_general_kernels_are_forced(force, size):
-    case = sparse_case("cuda", size=size, samples=4096)
+    case = sparse_case("cuda", size=size, mask=random_mask(1024 // size, 1024 // size, 0.5), samples=8192)
 
     def kernels():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

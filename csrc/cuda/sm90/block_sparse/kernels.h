@@ -1,4 +1,4 @@
-// Block-sparse products by wgmma, for large blocks of bf16 or fp16 and many samples.
+// Block-sparse products by wgmma, for blocks of 32 and more in bf16 or fp16.
 #pragma once
 
 #include "common/block_sparse.h"

@@ -1,4 +1,4 @@
-// Making a list of some of many things, in their order.
+// Listing some of many items, in their order.
 #pragma once
 
 #include "cuda/warp.cuh"

@@ -1,84 +1,97 @@
 // The pass before a product. It reads the plan and the gates, so that the product itself needs neither.
-#include "cuda/sm90/block_sparse/strips.cuh"
-
 #include "cuda/block_sparse/gate_scale.cuh"
 #include "cuda/sm90/block_sparse/select.cuh"
+#include "cuda/sm90/block_sparse/strips.cuh"
 
 namespace moefuse::cuda::sm90::block_sparse {
 namespace {
 
 using cuda::block_sparse::GateScale;
 
-constexpr int kListThreads = 4 * kWarp;
+constexpr int kListThreads = kMostParts * kWarp;
+constexpr int kGatedPacks = 4, kGatedByCta = kGatedPacks * kListThreads * kChunk;
 
-// The block at `position` among a line's entries, if it is there and open, or -1.
-__device__ int find_block(const SparseProduct& product, int begin, int end, int position) {
-  const BlockLines::Entry* entries = product.lines().entries;
-  if (begin >= end) return -1;
-  for (int count = end - begin; count > 1; count -= count / 2) {
-    if (entries[begin + count / 2].position <= position) begin += count / 2;
+struct Entries {
+  int begin, end;
+
+  // Those of `count` lines from `first` on, as far as they are among these.
+  __device__ Entries of_lines(const BlockLines& lines, int first, int count) const {
+    const int from = min(max(lines.starts[min(first, lines.count)], begin), end);
+    return {from, min(max(lines.starts[min(first + count, lines.count)], from), end)};
   }
-  const BlockLines::Entry entry = entries[begin];
-  if (entry.position != position || !within(entry.block, product.plan.blocks)) return -1;
-  return product.gate && static_cast<const float*>(product.gate)[entry.block] == 0 ? -1 : entry.block;
+  __device__ int count() const { return end - begin; }
+};
+
+__device__ Entries entries_of(const SparseProduct& product, int strip) {
+  const int lines = kStripWidth / product.plan.size;
+  return Entries{0, product.plan.blocks}.of_lines(product.lines(), strip * lines, lines);
 }
 
-__device__ void list_steps(const SparseProduct& product, const Strips& strips, int index) {
-  const BlockLines& lines = product.lines();
-  const int size = product.plan.size, blocks = product.plan.blocks;
-  Strip strip{};
-  int begin[kConsumerGroups], end[kConsumerGroups];
-#pragma unroll
-  for (int group = 0; group < kConsumerGroups; ++group) {
-    const int place = index * kTileRows + group * kSlab;
-    const int line = place / size < lines.count ? lines.by_size[place / size] : -1;
-    const bool exists = within(line, lines.count);
-    strip.feature[group] = exists ? line * size + place % size : -1;
-    begin[group] = exists ? max(lines.starts[line], 0) : 0;
-    end[group] = exists ? min(lines.starts[line + 1], blocks) : 0;
+// How many strips have more than `blocks`, or as many and come before `before`.
+__device__ int count_longer(const SparseProduct& product, const Strips& strips, int blocks, int before) {
+  int longer = 0;
+  for (int first = 0; first < strips.count; first += kListThreads) {
+    const int other = first + threadIdx.x;
+    longer +=
+        __syncthreads_count(other < strips.count && entries_of(product, other).count() + (other < before) > blocks);
   }
-  for (int first = 0; first < strips.most_steps; first += kListThreads) {
-    const int slab = first + threadIdx.x;
-    Step step = {slab * kSlab};
+  return longer;
+}
+
+// A warp looks after each part. It scatters the line's open blocks over a window of steps, of which a thread has one.
+__device__ void list_steps(const SparseProduct& product, const Strips& strips, int index) {
+  __shared__ int window[kMostParts][kListThreads];
+  const BlockLines& lines = product.lines();
+  const int size = product.plan.size, width = part_width(size), part = threadIdx.x / kWarp;
+  const Entries all = entries_of(product, index);
+  const Entries own = all.of_lines(lines, (index * kStripWidth + part * width) / size, part * width < kStripWidth);
+  const int rank = count_longer(product, strips, all.count(), index);
+
+  Strip strip = {index * kStripWidth, all.begin * (size / width)};
+  for (int first = 0; first < lines.length; first += kListThreads * width / size) {
+    for (int i = lane_index(); i < kListThreads; i += kWarp) window[part][i] = -1;
+    __syncwarp();
+    for (int i = own.begin + lane_index(); i < own.end; i += kWarp) {
+      const auto [position, block] = lines.entries[i];
+      if (position < first || position >= min(first + kListThreads, lines.length)) continue;
+      if (!within(block, product.plan.blocks)) continue;
+      if (!product.gate || static_cast<const float*>(product.gate)[block] != 0) window[part][position - first] = block;
+    }
+    __syncthreads();
+    Step step = {int(first * size + threadIdx.x * width)};
     bool needed = false;
 #pragma unroll
-    for (int group = 0; group < kConsumerGroups; ++group) {
-      step.block[group] = find_block(product, begin[group], end[group], step.feature / size);
-      needed |= slab < strips.most_steps && step.block[group] >= 0;
+    for (int i = 0; i < kMostParts; ++i) {
+      step.block[i] = window[i][threadIdx.x * width / size];
+      needed |= step.block[i] >= 0;
     }
-    append_if(needed, step, strips.steps_of(index), strip.steps);
+    append_if(needed, step, strips.steps + strip.first_step, strip.steps);
   }
-  if (threadIdx.x == 0) strips.strips[index] = strip;
+  if (threadIdx.x == 0) strips.strips[rank] = strip;
 }
 
 __device__ void summarize(const SparseProduct& product, const Strips& strips, float factor) {
-  const BlockLines& lines = product.lines();
-  const int64_t usual = 2 * int64_t{ceil_div(product.plan.blocks, lines.count)};
-  int heavy = 0;
-  for (int first = 0; first < lines.count; first += kListThreads) {
-    const int line = first + threadIdx.x;
-    heavy += __syncthreads_count(line < lines.count && int64_t{lines.starts[line + 1]} - lines.starts[line] > usual);
-  }
-  if (threadIdx.x == 0) *strips.summary = {0, ceil_div(heavy * product.plan.size, kTileRows), 1 / factor};
+  const int heavy = count_longer(product, strips, 2 * ceil_div(product.plan.blocks, strips.count), 0);
+  if (threadIdx.x == 0) *strips.summary = {0, heavy, 1 / factor};
 }
 
-// wgmma cannot scale an operand that lies in shared memory. Each CTA takes a slab's worth of w.
+// wgmma cannot scale an operand that lies in shared memory. A warp's weights lie in one block.
 template <class T>
 __device__ void apply_gate(const SparseProduct& product, float factor, void* gated, int piece) {
-  constexpr int kPacks = kSlab * kSlab / kChunk / kListThreads;
-  const int slabs = product.plan.size / kSlab;
-  const float gate = static_cast<const float*>(product.gate)[piece / (slabs * slabs)];
+  const int64_t first =
+      int64_t{piece} * kGatedByCta + (threadIdx.x / kWarp * kGatedPacks * kWarp + lane_index()) * kChunk;
+  const int block = first >> 2 * (__ffs(product.plan.size) - 1);
+  const float gate = block < product.plan.blocks ? static_cast<const float*>(product.gate)[block] : 0;
   if (gate == 0) return;
-  const int64_t first = int64_t{piece} * kSlab * kSlab + threadIdx.x * kChunk;
-  Pack<T, kChunk> packs[kPacks];
+  Pack<T, kChunk> packs[kGatedPacks];
 #pragma unroll
-  for (int i = 0; i < kPacks; ++i) packs[i] = load<T, kChunk>(product.w, first + i * kListThreads * kChunk);
+  for (int i = 0; i < kGatedPacks; ++i) packs[i] = load<T, kChunk>(product.w, first + i * kWarp * kChunk);
 #pragma unroll
-  for (int i = 0; i < kPacks; ++i) {
+  for (int i = 0; i < kGatedPacks; ++i) {
     float values[kChunk];
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) values[j] = gate * packs[i][j] * factor;
-    store(gated, first + i * kListThreads * kChunk, Pack<T, kChunk>::round(values));
+    store(gated, first + i * kWarp * kChunk, Pack<T, kChunk>::round(values));
   }
 }
 
@@ -96,20 +109,19 @@ __global__ __launch_bounds__(kListThreads) void sparse_strips(const __grid_const
 }  // namespace
 
 Strips list_strips(Context& context, const SparseProduct& product) {
-  const int slabs = product.plan.size / kSlab;
-  Strips strips{ceil_div(product.lines().count * slabs, kConsumerGroups), product.lines().length * slabs};
-  const int64_t steps = int64_t{strips.count} * strips.most_steps;
+  const int size = product.plan.size;
+  Strips strips{ceil_div(product.lines().count * size, kStripWidth)};
+  const int64_t steps = product.plan.blocks * (size / part_width(size));  // if no two lines share any
   strips.strips = static_cast<Strip*>(
       context.scratch(strips.count * sizeof(Strip) + steps * sizeof(Step) + sizeof(Strips::Summary)));
   strips.steps = reinterpret_cast<Step*>(strips.strips + strips.count);
   strips.summary = reinterpret_cast<Strips::Summary*>(strips.steps + steps);
-  const int pieces = product.gate ? product.plan.blocks * slabs * slabs : 0;
-  if (product.gate) strips.gated = context.scratch(pieces * int64_t{sizeof(Slab)});
+  const int64_t gated = product.gate ? int64_t{product.plan.blocks} * size * size : 0;
+  if (product.gate) strips.gated = context.scratch(gated * size_of(product.dtype));
   const GateScale scale = cuda::block_sparse::find_gate_scale(context, product);
-  with_half_type(product.dtype, [&](auto type) {
-    launch(context, {dim3(strips.count + 1 + pieces), kListThreads}, sparse_strips<decltype(type)>, product, strips,
-           scale);
-  });
+  const Shape shape = {dim3(strips.count + 1 + ceil_div<int64_t>(gated, kGatedByCta)), kListThreads};
+  with_half_type(product.dtype,
+                 [&](auto type) { launch(context, shape, sparse_strips<decltype(type)>, product, strips, scale); });
   return strips;
 }
 

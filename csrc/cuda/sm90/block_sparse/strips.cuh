@@ -1,5 +1,5 @@
-// A product's work, by strips. A strip is a slab of y's features for each consumer warpgroup: the halves of a line of
-// 128, or two lines of 64, which then share the slabs of x that both need.
+// A product's work, by strips. A strip is 128 consecutive features of y, in parts: the halves of a line of 128, two
+// lines of 64, or four of 32. The lines of a strip share the features of x that several of them need.
 #pragma once
 
 #include "common/block_sparse.h"
@@ -7,15 +7,19 @@
 
 namespace moefuse::cuda::sm90::block_sparse {
 
-// What one stage holds: a slab of x's features, and the blocks that multiply it.
-struct alignas(16) Step {
+constexpr int kStripWidth = 128, kMostParts = 4;
+
+MOEFUSE_INLINE constexpr int part_width(int size) { return size < kSlab ? size : kSlab; }
+
+// What one stage holds: as many features of x as a part is wide, and the blocks that multiply them.
+struct Step {
   int feature;
-  int block[kConsumerGroups];  // -1 where there is none, or its gate is closed
+  int block[kMostParts];  // -1 where there is none, or its gate is closed
 };
 
-struct alignas(16) Strip {
-  int steps;
-  int feature[kConsumerGroups];  // of y; -1 for a warpgroup without a line
+struct Strip {
+  int feature;  // of y
+  int first_step, steps;
 };
 
 struct Strips {
@@ -25,13 +29,11 @@ struct Strips {
     float scale;  // of the sums, which undoes that of `gated`
   };
 
-  int count, most_steps;
+  int count;
   Strip* strips;  // the longest first
-  Step* steps;    // [count, most_steps], by rising feature
+  Step* steps;    // by rising feature within a strip
   Summary* summary;
   void* gated;  // w times its gates, if it has any
-
-  __device__ Step* steps_of(int strip) const { return steps + int64_t{strip} * most_steps; }
 };
 
 // Launches the kernel that fills them in. Whatever the plan holds, the lists name only blocks and features that exist.

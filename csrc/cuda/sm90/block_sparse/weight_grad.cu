@@ -9,8 +9,6 @@
 namespace moefuse::cuda::sm90::block_sparse {
 namespace {
 
-constexpr int kFewestSamples = 256;
-
 constexpr int kListThreads = 1024;
 
 __global__ __launch_bounds__(kListThreads) void sparse_open_blocks(const BlockPlan plan, const float* gate,
@@ -36,10 +34,10 @@ struct Division {
   int splits;  // of the samples
 };
 
-// The division for which the busiest multiprocessor moves the fewest bytes, counted in slabs. Every split has steps.
+// The division for which the busiest multiprocessor moves the fewest bytes, counted in panels. Every split has steps.
 Division divide(const BlockPlan& plan, int steps, int multiprocessors) {
-  constexpr int kStartSlabs = 16;  // what a CTA could load in the time that it takes to start
-  const int width = plan.size / kSlab, most = most_blocks(plan.size);
+  const int start = 1024 / plan.size;  // what a CTA could load in the time that it takes to start
+  const int most = most_blocks(plan.size);
   Division best{};
   int64_t least = INT64_MAX;
   for (int blocks = most; blocks > 0; --blocks) {
@@ -47,8 +45,8 @@ Division divide(const BlockPlan& plan, int steps, int multiprocessors) {
     for (int splits = 1; splits <= std::min(steps, ceil_div(2 * multiprocessors, tiles)); ++splits) {
       const int share = ceil_div(steps, splits);
       if (share * (splits - 1) >= steps) continue;
-      const int64_t loads = int64_t{share} * (blocks + 1) * width, sums = 4 * blocks * width * width;  // out and in
-      const int64_t cost = ceil_div(tiles * splits, multiprocessors) * (kStartSlabs + loads + sums);
+      const int64_t loads = int64_t{share} * (blocks + 1), sums = 4 * blocks * plan.size / kBlockDepth;  // out and in
+      const int64_t cost = ceil_div(tiles * splits, multiprocessors) * (start + loads + sums);
       if (cost < least) least = cost, best = {blocks, splits};
     }
   }
@@ -62,19 +60,22 @@ void describe_time_steps(GradParams& params, const SparseWeightGrad& grad, int f
   for (int time = 0; time < std::min(kMostTimeSteps, grad.step_count - first); ++time) {
     const SparseWeightGrad::TimeStep& step = grad.steps[first + time];
     params.ends[time] = params.steps += ceil_div(step.samples, kBlockDepth);
-    params.maps[time][0] = map_of(step.x, step.samples, plan.rows.count * plan.size);
-    params.maps[time][1] = map_of(step.grad, step.samples, plan.columns.count * plan.size);
+    params.maps[time][0] = map_of(step.x, step.samples, plan.rows.count * plan.size, std::min(plan.size, kSlab));
+    params.maps[time][1] = map_of(step.grad, step.samples, plan.columns.count * plan.size, std::min(plan.size, kSlab));
   }
+}
+
+template <class T, Major kMajor, int kSize>
+void launch_sums(Context& context, dim3 grid, const GradParams& params) {
+  launch(context, {grid, kThreads, sizeof(GradShared<kSize>)}, sparse_weight_grad<T, kMajor, kSize>, params);
 }
 
 }  // namespace
 
 bool try_run(Context& context, const SparseWeightGrad& grad) {
   const BlockPlan& plan = grad.plan;
-  if (size_of(grad.dtype) != kElementBytes || plan.size < kSlab || plan.blocks == 0) return false;
-  int64_t samples = 0;
-  for (int time = 0; time < grad.step_count; ++time) samples += grad.steps[time].samples;
-  if (samples < (overrides().slabs ? 1 : kFewestSamples)) return false;
+  if (size_of(grad.dtype) != kElementBytes || plan.size < kNarrow || plan.blocks == 0) return false;
+  if (grad.step_count == 0) return false;
 
   GradParams params{plan};
   if (grad.gate && !grad.gate_grad) params.open = list_open_blocks(context, grad);
@@ -82,23 +83,30 @@ bool try_run(Context& context, const SparseWeightGrad& grad) {
   const Division division = divide(plan, params.steps, context.gpu().multiprocessors);
   params.wave = std::max(context.gpu().multiprocessors / division.splits, 1);
   params.blocks = division.blocks;
-  params.partial = static_cast<float*>(
-      context.scratch(int64_t{division.splits} * plan.blocks * plan.size * plan.size * sizeof(float)));
+  // Where one CTA has all of a block's sum, and no gate comes into it, there is no need for a last pass.
+  const bool finishes = division.splits == 1 && grad.step_count <= kMostTimeSteps && !grad.gate && !grad.gate_grad;
+  const int64_t partial_bytes = sizeof(float) * division.splits * plan.blocks * plan.size * plan.size;
+  params.out = finishes ? grad.out : Floats{context.scratch(partial_bytes)};
+  params.alpha = finishes ? grad.alpha : 1;
+  params.beta = finishes ? grad.beta : 0;
 
-  const Shape shape = {dim3(ceil_div(plan.blocks, division.blocks), division.splits), kThreads, sizeof(GradShared)};
+  const dim3 grid(ceil_div(plan.blocks, division.blocks), division.splits);
   for (int first = 0; first < grad.step_count; first += kMostTimeSteps) {
-    params.adds = first > 0;
-    if (params.adds) describe_time_steps(params, grad, first);
+    if (first > 0) {
+      describe_time_steps(params, grad, first);
+      params.beta = 1;
+    }
     with_half_type(grad.dtype, [&](auto type) {
       with_major(!grad.steps[0].x.lies_by_samples(), [&](auto major) {
         using T = decltype(type);
         constexpr Major kMajor = decltype(major)::value;
-        launch(context, shape, plan.size == kSlab ? sparse_weight_grad<T, kMajor, 1> : sparse_weight_grad<T, kMajor, 2>,
-               params);
+        if (plan.size == kNarrow) return launch_sums<T, kMajor, kNarrow>(context, grid, params);
+        if (plan.size == kSlab) return launch_sums<T, kMajor, kSlab>(context, grid, params);
+        launch_sums<T, kMajor, 2 * kSlab>(context, grid, params);
       });
     });
   }
-  cuda::block_sparse::finish(context, grad, params.partial, division.splits);
+  if (!finishes) cuda::block_sparse::finish(context, grad, static_cast<const float*>(params.out.data), division.splits);
   return true;
 }
 
