@@ -10,32 +10,38 @@ constexpr int kNzLanes = 8;     // In the NZ layout, neighbours in memory are ro
 constexpr int kShortRowBytes = 512;
 constexpr int kFewestStepsInAPart = 4;
 
+// More packs keep more loads in flight, but would leave a short row too few lanes to read whole cache lines.
+constexpr int kShortPacks = 2, kLongPacks = 4;
+static_assert(kShortRowBytes / (kNzLanes * kShortPacks * 16) < kFewestStepsInAPart, "a short row has one part");
+
 template <class T>
 constexpr int kPackSize = 16 / sizeof(T);
 
 struct Parts {
   int count;
   int64_t width;
-  float* sums;  // [rows, count], if a row has several
+  float* sums;       // [rows, count], if a row has several
+  int64_t elements;  // of each input
 };
 
 // The columns that a team covers in one step: kPacks packs of each input in each lane. Packs are aligned in memory, so
-// a row's first and last may hold other bytes too, which are read and ignored. A pack never crosses a page.
+// a row's first and last may hold parts of other rows, which are read and ignored.
 template <class T, int kPacks>
 class Window {
   static constexpr int V = kPackSize<T>;
 
  public:
-  __device__ Window(const SoftmaxGrad& args, const Team& team, const Parts& parts) : args_(args), team_(team) {
+  __device__ Window(const SoftmaxGrad& args, const Team& team, const Parts& parts)
+      : args_(args), team_(team), parts_(parts) {
     start_ = args.start(team.row);
-    begin_ = blockIdx.y * parts.width - (start_ & (V - 1));
-    end_ = min(begin_ + parts.width, args.data_in(team.row));
+    first_ = blockIdx.y * parts.width - (start_ & (V - 1));
+    end_ = min(first_ + parts.width, args.data_in(team.row));
   }
 
   // Leaves the window at the end of the part.
   __device__ float sum_products() {
     float sum = 0;
-    for (move_to(begin_);; move_to(first_ + step())) {
+    for (move_to(first_);; move_to(first_ + step())) {
       float of_step = 0;
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
@@ -50,7 +56,7 @@ class Window {
     }
   }
 
-  __device__ void move_to_end() { move_to(begin_ + max(end_ - begin_ - 1, int64_t{0}) / step() * step()); }
+  __device__ void move_to_end() { move_to(first_ + max(end_ - first_ - 1, int64_t{0}) / step() * step()); }
 
   // Goes back from the end, which is in registers, through what is most likely still in a cache.
   __device__ void write_backwards(float front) {
@@ -59,7 +65,7 @@ class Window {
       for (int pack = 0; pack < kPacks; ++pack) {
         if (place(pack) < data_to_) write(pack, front);
       }
-      if (first_ == begin_) return;
+      if (first_ <= blockIdx.y * parts_.width) return;
     }
   }
 
@@ -78,12 +84,29 @@ class Window {
     first_ = column;
     data_from_ = max(-column, int64_t{0});
     data_to_ = min(max(end_ - column, int64_t{0}), int64_t{step()});
+    const int whole_to = min((parts_.elements & -V) - start_ - column, int64_t{data_to_});
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
-      if (place(pack) >= data_to_) continue;
+      if (place(pack) >= whole_to) continue;
       grad_[pack] = load<T, V>(args_.grad.data, index(pack));
       y_[pack] = load<T, V>(args_.y.data, index(pack));
     }
+    if (whole_to == data_to_) return;
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (place(pack) != whole_to) continue;
+#pragma unroll 1
+      for (int i = 1; i <= parts_.elements % V; ++i) {
+        push_front(grad_[pack], load<T, 1>(args_.grad.data, parts_.elements - i));
+        push_front(y_[pack], load<T, 1>(args_.y.data, parts_.elements - i));
+      }
+    }
+  }
+
+  // Registers have no run-time index, so the pack in which the inputs end is filled from its front, last element first.
+  static __device__ void push_front(Pack<T, V>& pack, Pack<T, 1> element) {
+    using Bits = unsigned __int128;
+    pack = bit_cast<Pack<T, V>>(bit_cast<Bits>(pack) << 8 * sizeof(T) | widen_bits<Bits>(element));
   }
 
   __device__ void write(int pack, float front) const {
@@ -102,9 +125,10 @@ class Window {
 
   const SoftmaxGrad& args_;
   const Team& team_;
+  const Parts& parts_;
   int64_t start_;            // of the row, in memory
-  int64_t begin_, end_;      // the part's columns; a misaligned row begins before 0
-  int64_t first_;            // the window's first column
+  int64_t first_;            // the window's first column; a misaligned row begins before 0
+  int64_t end_;              // of the part's columns
   int data_from_, data_to_;  // places in the window
   Pack<T, V> grad_[kPacks], y_[kPacks];
 };
@@ -145,13 +169,16 @@ void launch_rows(Context& context, const SoftmaxGrad& args) {
   const int64_t parts_that_fit = int64_t{context.gpu().multiprocessors} * 2 * kMaxLanes / (args.rows * lanes);
   const int steps_in_part = ceil_div(steps, std::max<int>(std::min(parts_that_fit, steps / kFewestStepsInAPart), 1));
 
-  Parts parts{static_cast<int>(ceil_div(steps, steps_in_part)), int64_t{steps_in_part} * step, nullptr};
+  Parts parts{static_cast<int>(ceil_div(steps, steps_in_part)), int64_t{steps_in_part} * step, nullptr,
+              args.rows * args.width};
   Shape shape = Team::shape(args.rows, lanes);
-  if (parts.count > 1) {
-    parts.sums = static_cast<float*>(context.scratch(args.rows * parts.count * sizeof(float)));
-    shape.grid.y = parts.count;
-    launch(context, shape, sum_row_parts<T, kPacks>, args, parts);
-    if (!args.out) shape.grid.y = 1;
+  if constexpr (kPacks == kLongPacks) {
+    if (parts.count > 1) {
+      parts.sums = static_cast<float*>(context.scratch(args.rows * parts.count * sizeof(float)));
+      shape.grid.y = parts.count;
+      launch(context, shape, sum_row_parts<T, kPacks>, args, parts);
+      if (!args.out) shape.grid.y = 1;
+    }
   }
   launch(context, shape, softmax_grad_rows<T, kPacks>, args, parts);
 }
@@ -161,9 +188,9 @@ void launch_rows(Context& context, const SoftmaxGrad& args) {
 void run(Context& context, const SoftmaxGrad& args) {
   if (args.rows == 0) return;
   with_cuda_type(args.y.dtype, [&](auto type) {
-    // More packs keep more loads in flight, but would leave a short row too few lanes to read whole cache lines.
     const bool is_short = args.valid_width * size_of(args.y.dtype) <= kShortRowBytes;
-    is_short ? launch_rows<decltype(type), 2>(context, args) : launch_rows<decltype(type), 4>(context, args);
+    is_short ? launch_rows<decltype(type), kShortPacks>(context, args)
+             : launch_rows<decltype(type), kLongPacks>(context, args);
   });
 }
 
