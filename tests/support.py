@@ -182,6 +182,11 @@ class Case:
         return got
 
 
+def check_forward(case, operator=None):
+    want = case.map(torch.Tensor.cpu).map(torch.Tensor.double, *case.differentiable).forward(case.reference)
+    assert_close(case.forward(operator), want, case.tolerance)
+
+
 def normal(*shape, device, dtype, depth=1):
     """Noise whose products over `depth` have unit scale. Drawn on the CPU, so every device sees the same values."""
     return torch.randn(shape).mul_(max(depth, 1) ** -0.5).to(dtype).to(device)

@@ -9,7 +9,17 @@ import pytest
 import torch
 
 from moefuse import grouped_addmm_, quant
-from support import FLOAT_TYPES, HALF_TYPES, TOLERANCE, addmm_case, assert_close, experts_case, grouped_case, reordered
+from support import (
+    FLOAT_TYPES,
+    HALF_TYPES,
+    TOLERANCE,
+    addmm_case,
+    assert_close,
+    check_forward,
+    experts_case,
+    grouped_case,
+    reordered,
+)
 from support_finalize import check, finalize_case, quantized_case, quantized_layer
 from support_router import loss_case, route_case, softmax_case
 
@@ -27,11 +37,6 @@ def path_type(request, force):
     path, dtype = request.param
     force(portable=path == "portable")
     return dtype
-
-
-def check_forward(case, operator=None):
-    want = case.map(torch.Tensor.cpu).map(torch.Tensor.double, *case.differentiable).forward(case.reference)
-    assert_close(case.forward(operator), want, case.tolerance)
 
 
 @pytest.mark.parametrize(("k", "swapped"), [(2, ["grad"]), (5, ["gate_up", "down"])], ids=["by_rows", "by_columns"])

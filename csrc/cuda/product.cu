@@ -1,4 +1,4 @@
-// Chooses between the Hopper GEMM and the portable one.
+// Chooses among the Hopper GEMM, the portable one and the plain one.
 #include "common/overrides.h"
 #include "cuda/portable/gemm.h"
 #include "cuda/sm90/gemm.h"
@@ -12,12 +12,11 @@ namespace {
 template <class AnyProduct, class Epilogue>
 const char* try_tuned([[maybe_unused]] Context& context, [[maybe_unused]] const AnyProduct& product,
                       [[maybe_unused]] const Epilogue& epilogue) {
-  if (context.gpu().capability != 90) return "the tuned kernel needs a Hopper GPU";
 #ifdef MOEFUSE_WITH_SM90
   constexpr const char* kNeedsHalves = "the tuned kernel needs bfloat16 or float16";
   if constexpr (std::is_same_v<AnyProduct, QuantizedProduct>) {
     if (product.depth == 0 || product.groups == 0) {  // A tensor map cannot be empty, and there is little to do.
-      portable::multiply(context, product, epilogue);
+      portable::multiply_plainly(context, product, epilogue);
       return nullptr;
     }
     if (size_of(product.dtype) != 2 && !(product.integer && std::is_same_v<Epilogue, Finalize>)) return kNeedsHalves;
@@ -36,15 +35,33 @@ const char* try_tuned([[maybe_unused]] Context& context, [[maybe_unused]] const 
 #endif
 }
 
+// The same, for the tensor cores of any GPU.
+template <class AnyProduct, class Epilogue>
+const char* try_portable(Context& context, const AnyProduct& product, const Epilogue& epilogue) {
+  bool suits = size_of(product.dtype) == 2;
+  if constexpr (std::is_same_v<AnyProduct, QuantizedProduct>)
+    suits |= product.integer && std::is_same_v<Epilogue, Finalize>;
+  if (!suits) return "the tensor cores need bfloat16 or float16";
+  if (!epilogue.takes_packs_of(portable::kPack<Epilogue>) || !portable::can_load(product, epilogue))
+    return "the tensor cores need widths that are multiples of 8";
+  portable::multiply(context, product, epilogue);
+  return nullptr;
+}
+
+// The user hears only why the GPU's best kernel was missed.
 template <class AnyProduct, class Epilogue>
 void run_on_best(Context& context, const AnyProduct& product, const Epilogue& epilogue) {
   if (product.rows == 0 || product.columns.count == 0 || (product.groups == 0 && !product.zero_rest)) return;
-  if (!overrides().portable) {
+  const bool on_hopper = context.gpu().capability == 90 && !overrides().portable;
+  if (on_hopper) {
     const char* reason = try_tuned(context, product, epilogue);
     if (!reason) return;
     context.note_slow_path(reason);
   }
-  portable::multiply(context, product, epilogue);
+  const char* reason = try_portable(context, product, epilogue);
+  if (!reason) return;
+  if (!on_hopper) context.note_slow_path(reason);
+  portable::multiply_plainly(context, product, epilogue);
 }
 
 }  // namespace

@@ -1,202 +1,91 @@
-// A CTA takes a tile of 128 x 128, and each thread 8 x 8 of it, in fp32 arithmetic.
-#include "cuda/portable/gemm.h"
-#include "cuda/scheduler.cuh"
+// The host's decisions for one launch: whether the operands suit, the tiles' height, the grid and the main loop.
+#include "common/overrides.h"
+#include "cuda/portable/launch.h"
 
 namespace moefuse::cuda::portable {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kSlabs = 2;
-constexpr int kSide = kSlabs * kSlab;
-constexpr int kDepth = 16;
-constexpr int kRun = 4;  // A thread has two runs of rows and two of columns, one in each half of the tile.
-constexpr int kThreadsAcross = kSlab / kRun;
+using Kind = AnyEpilogue::Kind;
 
-static_assert(kSide == kTileRows, "one loader serves both operands");
+constexpr int kLowRows = 32;
+constexpr int kGroupsPerTile = 128;
 
-using Panel = float[kDepth][kSide + kRun];
-using Sums = float[2 * kRun][2 * kRun];
-
-union alignas(16) Shared {
-  Panel operands[2];
-  float results[kSlab][kSide];  // half of the tile's rows
-};
-
-// Fills a panel with element(outer, depth), neighbouring threads going along the operand's contiguous axis.
-template <class Element>
-__device__ void load_panel(Panel& panel, const Operand& operand, Element element) {
-  const bool along_depth = operand.depth_stride == 1;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < kDepth * kSide; i += kThreads) {
-    const int outer = along_depth ? i / kDepth : i % kSide, depth = along_depth ? i % kDepth : i / kSide;
-    panel[depth][outer] = element(outer, depth);
-  }
+// Strides count bytes. A line's address is one product of 32 by 32 bits.
+bool can_copy(const void* data, int64_t line_stride, int64_t other_strides = 0) {
+  return (reinterpret_cast<uintptr_t>(data) | line_stride | other_strides) % kChunkBytes == 0 && line_stride >> 32 == 0;
 }
 
-template <class T>
-__device__ float read(const Operand& operand, int group, int outer, int depth) {
-  const int64_t index = group * operand.group_stride + outer * operand.outer_stride + depth * operand.depth_stride;
-  return load<T, 1>(operand.data, index)[0];
+bool can_copy(const Operand& operand, int element_bytes = 2) {
+  const bool along_depth = lies_along_depth(operand);
+  return (along_depth || operand.outer_stride == 1) &&
+         can_copy(operand.data, (along_depth ? operand.outer_stride : operand.depth_stride) * element_bytes,
+                  operand.group_stride * element_bytes);
 }
 
-__device__ int place(int thread, int i) { return i / kRun * kSlab + thread * kRun + i % kRun; }
-
-template <class R>
-__device__ void multiply_panels(const Shared& shared, R (&sums)[2 * kRun][2 * kRun]) {
-  __syncthreads();
-#pragma unroll 4
-  for (int depth = 0; depth < kDepth; ++depth) {
-    R a[2 * kRun], b[2 * kRun];
-#pragma unroll
-    for (int i = 0; i < 2 * kRun; ++i) {
-      a[i] = shared.operands[0][depth][place(threadIdx.x / kThreadsAcross, i)];
-      b[i] = shared.operands[1][depth][place(threadIdx.x % kThreadsAcross, i)];
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * kRun; ++i) {
-#pragma unroll
-      for (int j = 0; j < 2 * kRun; ++j) sums[i][j] += a[i] * b[j];
-    }
-  }
-  __syncthreads();
+bool is_transposed(const AnyEpilogue& epilogue) {
+  return (epilogue.kind == Kind::kStore && epilogue.store.out.transposed()) ||
+         (epilogue.kind == Kind::kAddmm && epilogue.addmm.out.transposed());
 }
 
-// Adds to the sums over the product's own depth, or over its extension.
-template <class T>
-__device__ void multiply_part(Shared& shared, const Product& product, const Tile& tile, bool extends, Sums& sums) {
-  const Operand &left = extends ? product.extension.a : product.a, &right = extends ? product.extension.b : product.b;
-  const int end = extends ? product.extension.depth : tile.depth_end;
-  for (int depth0 = tile.depth_begin; depth0 < end; depth0 += min(kDepth, end - depth0)) {
-    load_panel(shared.operands[0], left, [&](int outer, int inner) {
-      if (outer >= tile.row_end - tile.row0 || inner >= end - depth0) return 0.f;
-      int row = tile.row0 + outer, depth = depth0 + inner;
-      if (product.gather.index && !extends) {
-        const int source = product.gather.index[product.split == Split::kRows ? row : depth];
-        if (!within(source, product.gather.size)) return 0.f;
-        product.split == Split::kRows ? row = source : depth = source;
-      }
-      return read<T>(left, tile.group, row, depth);
-    });
-    load_panel(shared.operands[1], right, [&](int outer, int inner) {
-      const int column = product.columns.stored(tile.column0 + outer);
-      if (column >= product.columns.count || inner >= end - depth0) return 0.f;
-      return read<T>(right, tile.group, column, depth0 + inner);
-    });
-    multiply_panels(shared, sums);
-  }
+// High tiles move the least data for their arithmetic. Low ones are better only where high ones would leave half of
+// the multiprocessors idle.
+int choose_rows(const Product& product, int highest, int multiprocessors) {
+  if (!lies_along_depth(product.a)) return highest;
+  if (const int forced = overrides().slabs) return forced == 2 ? kLowRows : highest;
+  const Tiling high(product, highest, kTileColumns / kSlab);
+  return high.most_tiles(product) <= multiprocessors / 2 ? kLowRows : highest;
 }
 
-template <class T>
-__device__ void multiply_tile(Shared& shared, const Product& product, const Tile& tile, Sums& sums) {
-  const int parts = product.extension.depth > 0 && tile.group < product.groups ? 2 : 1;
-#pragma unroll 1
-  for (int part = 0; part < parts; ++part) multiply_part<T>(shared, product, tile, part == 1, sums);
-}
-
-template <class T>
-__device__ void multiply_tile(Shared& shared, const QuantizedProduct& product, const Tile& tile, Sums& sums) {
-  const auto add_products = [&](auto& totals) {
-    for (int depth0 = 0; depth0 < tile.depth_end; depth0 += kDepth) {
-      load_panel(shared.operands[0], product.a, [&](int outer, int inner) {
-        const int row = tile.row0 + outer, depth = depth0 + inner;
-        return row < tile.row_end && depth < tile.depth_end ? product.input<T, float>(row, depth) : 0.f;
-      });
-      load_panel(shared.operands[1], {nullptr, 0, 0, product.transposed}, [&](int outer, int inner) {
-        const int column = tile.column0 + outer, depth = depth0 + inner;
-        return column < product.columns.count && depth < tile.depth_end
-                   ? product.weight<float>(tile.group, depth, column)
-                   : 0.f;
-      });
-      multiply_panels(shared, totals);
-    }
-  };
-  if (!product.integer) return add_products(sums);
-  double exact[2 * kRun][2 * kRun] = {};  // Sums of integers outgrow fp32.
-  add_products(exact);
-#pragma unroll
-  for (int i = 0; i < 4 * kRun * kRun; ++i)
-    sums[i / (2 * kRun)][i % (2 * kRun)] = exact[i / (2 * kRun)][i % (2 * kRun)];
-}
-
-// Hands the rows in shared memory to the epilogue, one to a warp.
-template <class T, class Op>
-__device__ void finish_rows(const Shared& shared, const Product& product, const Tile& tile, int row0, const Op& op) {
-  using Value = typename Op::Value;
-  const bool has_bias = product.bias && tile.group < product.groups;
-  for (int line = threadIdx.x / kWarp; line < min(kSlab, tile.row_end - row0); line += kThreads / kWarp) {
-#pragma unroll 1
-    for (int slice = 0; slice < tile.slabs * kSlab; slice += Op::kSlabs * kSlab) {
-      const auto values = [&](int offset) {
-        const int column = product.columns.stored(tile.column0 + slice + offset);
-        float value = tile.fill + shared.results[line][slice + offset];
-        if (has_bias && column < product.columns.count) {
-          value += load<T, 1>(product.bias, int64_t{tile.group} * product.columns.count + column)[0];
-        }
-        return Pack<Value, 1>{narrow<Value>(value)};
-      };
-      const Corner corner = {tile.group, row0 + line, tile.column0 + slice};
-      [[maybe_unused]] float sum = 0;
-#pragma unroll 1
-      for (int offset = lane_index(); offset < kSlab; offset += kWarp)
-        sum += apply_directly(op, corner, offset, values);
-      if constexpr (Op::kSumsRows) op.put_sum(op.locate(corner), {0, 0, 0, lane_index() == 0}, sum_lanes(sum));
-    }
-  }
-}
-
-template <class T, class AnyProduct, class Epilogue>
-__global__ __launch_bounds__(kThreads, 1) void grouped_gemm(const __grid_constant__ AnyProduct product,
-                                                            const __grid_constant__ Tiling tiling,
-                                                            const __grid_constant__ Epilogue epilogue) {
-  __shared__ Shared shared;
-  await_inputs();
-  const typename Epilogue::template Op<T> op(epilogue);
-  Scheduler scheduler(product, tiling);
-
-  for (int index = blockIdx.x;; index += gridDim.x) {
-    const Tile tile = scheduler.find(index / 2, index % 2);
-    if (tile.done()) return;
-    if (!tile.has_rows_from(0)) continue;
-    Sums sums = {};
-    multiply_tile<T>(shared, product, tile, sums);
-#pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-#pragma unroll
-        for (int j = 0; j < 2 * kRun; ++j) {
-          shared.results[place(threadIdx.x / kThreadsAcross, i)][place(threadIdx.x % kThreadsAcross, j)] =
-              half == 0 ? sums[i][j] : sums[kRun + i][j];
-        }
-      }
-      __syncthreads();
-      finish_rows<T>(shared, product, tile, tile.row0 + half * kSlab, op);
-      __syncthreads();
-    }
-  }
+Launch prepare(const Context& context, const Product& product, const AnyEpilogue& epilogue, int highest) {
+  const int multiprocessors = context.gpu().multiprocessors;
+  Tiling tiling(product, choose_rows(product, highest, multiprocessors), kTileColumns / kSlab);
+  tiling.align_start = product.split == Split::kRows && !lies_along_depth(product.a);
+  // With a CTA to each tile the hardware balances them. But a CTA looks at every group, so many groups need more tiles
+  // to be worth its while.
+  const int64_t tiles = tiling.most_tiles(product), full_gpu = std::min<int64_t>(tiles, 8 * multiprocessors);
+  const int each = std::clamp(product.groups / kGroupsPerTile, 1, kMostTiles);
+  const int64_t ctas = std::max(ceil_div(tiles, each), full_gpu);
+  const bool wide = epilogue.kind == Kind::kFinalize || epilogue.kind == Kind::kAddmm;
+  return {tiling, {dim3(ctas), kThreads, kSharedBytes}, wide, is_transposed(epilogue)};
 }
 
 }  // namespace
 
-template <class AnyProduct, class Epilogue>
-void multiply(Context& context, const AnyProduct& product, const Epilogue& epilogue) {
-  // Plenty of CTAs let the hardware balance the tiles; a limit keeps each one's look at the groups worth its while.
-  const Tiling tiling(product, kTileRows, kSlabs);
-  const int64_t ctas = std::min<int64_t>(tiling.most_tiles(product), 16 * context.gpu().multiprocessors);
-  const Shape shape = {dim3(ctas), kThreads};
-  with_cuda_type(product.dtype, [&](auto type) {
-    launch(context, shape, grouped_gemm<decltype(type), AnyProduct, Epilogue>, product, tiling, epilogue);
-  });
+bool can_load(const Product& product, const AnyEpilogue& epilogue) {
+  const bool a_along = lies_along_depth(product.a), b_along = lies_along_depth(product.b);
+  // An extension passes through the same main loop as the operands, so it must lie as they do.
+  if (const auto& [depth, a, b] = product.extension; depth > 0) {
+    if (!can_copy(a) || !can_copy(b) || lies_along_depth(a) != a_along || lies_along_depth(b) != b_along) return false;
+  }
+  if (is_transposed(epilogue) && (a_along || b_along || product.bias)) return false;
+  if (product.gather.index && a_along != (product.split == Split::kRows)) return false;
+  if (product.gather.index && !a_along && product.rows % (kChunkBytes / 2) != 0) return false;
+  return product.depth == 0 || (can_copy(product.a) && can_copy(product.b));
 }
 
-template void multiply(Context&, const QuantizedProduct&, const Store&);
-template void multiply(Context&, const QuantizedProduct&, const Activate&);
-template void multiply(Context&, const QuantizedProduct&, const ActivateGrad&);
-template void multiply(Context&, const QuantizedProduct&, const Finalize&);
-template void multiply(Context&, const Product&, const Store&);
-template void multiply(Context&, const Product&, const Addmm&);
-template void multiply(Context&, const Product&, const Activate&);
-template void multiply(Context&, const Product&, const ActivateGrad&);
-template void multiply(Context&, const Product&, const Finalize&);
+bool can_load(const QuantizedProduct& product, const AnyEpilogue&) {
+  const QuantizedWeights& w = product.w;
+  if (product.depth == 0) return true;
+  return lies_along_depth(product.a) && can_copy(product.a, product.integer ? 1 : 2) &&
+         can_copy(w.data, w.line_stride, w.panel_stride | w.group_stride) && w.width * sizeof(float) % kChunkBytes == 0;
+}
+
+void multiply(Context& context, const Product& product, const AnyEpilogue& epilogue) {
+  const Launch launch = prepare(context, product, epilogue, kTileRows);
+  with_half_type(product.dtype,
+                 [&](auto type) { launch_loop<FloatLoop<decltype(type)>>(context, product, epilogue, launch); });
+}
+
+void multiply(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue) {
+  // Integer sums that are scaled span by span need a second set of registers.
+  const bool two_sets = product.integer && !scales_last(product);
+  const Launch launch = prepare(context, product, epilogue, two_sets ? kTileRows / 2 : kTileRows);
+  if (product.integer) return launch_loop<QuantizedLoop<int8_t, false>>(context, product, epilogue, launch);
+  with_half_type(product.dtype, [&](auto type) {
+    using T = decltype(type);
+    product.transposed ? launch_loop<QuantizedLoop<T, true>>(context, product, epilogue, launch)
+                       : launch_loop<QuantizedLoop<T, false>>(context, product, epilogue, launch);
+  });
+}
 
 }  // namespace moefuse::cuda::portable

@@ -1,0 +1,217 @@
+// The main loop for 16-bit operands. Each tile takes the lowest form that holds its rows; all sum in the same order.
+#pragma once
+
+#include "cuda/portable/kernel.cuh"
+#include "cuda/portable/loaders.cuh"
+
+namespace moefuse::cuda::portable {
+
+// The product's own operands, or its extension.
+struct Part {
+  Operand a, b;
+  Gather gather;
+  int begin, end;  // in the depth
+};
+
+template <class T, int kRows>
+class FloatTile {
+  // Square shares of a full tile read the least from shared memory.
+  static constexpr bool kFull = kRows == kTileRows;
+  static constexpr int kWarpRows = kFull ? kRows / 2 : kRows, kWarpColumns = kTileColumns / (kFull ? 2 : 4);
+  static constexpr int kDown = kWarpRows / kFragment, kAcross = kWarpColumns / kFragment;
+  static constexpr int kDepth = kBlockDepth, kSteps = kDepth * sizeof(T) / kStepBytes;
+  static constexpr int kStageBytes = (kRows + kTileColumns) * kDepth * sizeof(T), kStages = kSharedBytes / kStageBytes;
+  static_assert(kStages >= 2, "both edges of the depth are loaded before the loop");
+
+  template <int kOuter, bool kAlongDepth>
+  using PanelOf = std::conditional_t<kAlongDepth, Panel<kOuter, kDepth, 16>, Panel<kDepth, kOuter, 16>>;
+
+ public:
+  __device__ FloatTile(const Product& product, const Tile& tile, uint8_t* shared, bool transposed)
+      : product_(product), tile_(tile), shared_(shared), transposed_(transposed) {}
+
+  template <class Finish>
+  __device__ __forceinline__ void multiply(Finish finish) {
+    start_from_bias();
+    const int parts = product_.extension.depth > 0 && tile_.group < product_.groups ? 2 : 1;
+#pragma unroll 1
+    for (int i = 0; i < parts; ++i) {
+      const auto& [depth, a, b] = product_.extension;
+      const Part part = i == 0 ? Part{product_.a, product_.b, product_.gather, tile_.depth_begin, tile_.depth_end}
+                               : Part{a, b, {}, 0, depth};
+      if (part.begin == part.end) continue;
+      const bool b_along = lies_along_depth(product_.b);
+      if (!kFull || lies_along_depth(product_.a)) {
+        b_along ? add<true, true>(part) : add<true, false>(part);
+      } else if constexpr (kFull) {
+        b_along ? add<false, true>(part) : add<false, false>(part);
+      }
+    }
+    finish([&](auto& results) {
+      const int row = warp_row() + this_thread() % kWarp / 4, column = lane_column();
+#pragma unroll
+      for (int i = 0; i < 2 * kDown; ++i) {
+#pragma unroll
+        for (int j = 0; j < 2 * kAcross; ++j) {
+          const float* pair = &sums_[i / 2][j][i % 2 * 2];
+          results.put(row + 8 * i, column + 8 * j, {pair[0], pair[1]});
+        }
+      }
+    });
+  }
+
+ private:
+  static __device__ int warp_row() { return this_thread() / kWarp * kWarpColumns / kTileColumns * kWarpRows; }
+  static __device__ int warp_column() { return this_thread() / kWarp * kWarpColumns % kTileColumns; }
+  static __device__ int lane_column() { return warp_column() + this_thread() % 4 * 2; }
+
+  __device__ __forceinline__ void start_from_bias() {
+    const Columns& columns = product_.columns;
+    const int first = columns.stored(tile_.column0 + lane_column());
+    const int limit = product_.bias && tile_.group < product_.groups ? columns.count : 0;
+#pragma unroll
+    for (int j = 0; j < 2 * kAcross; ++j) {
+      Pack<T, 2> bias = {};
+      if (first + 8 * j < limit) bias = load<T, 2>(product_.bias, int64_t{tile_.group} * columns.count + first + 8 * j);
+#pragma unroll
+      for (int i = 0; i < 4 * kDown; ++i) sums_[i / 4][j][i % 4] = tile_.fill + bias[i % 2];
+    }
+  }
+
+  template <bool kAlongDepth>
+  __device__ __forceinline__ auto loader_of_a(const Part& part) const {
+    using P = PanelOf<kRows, kAlongDepth>;
+    const PlaceInLine<sizeof(T)> place(part.a, tile_.group);
+    if constexpr (kAlongDepth) {
+      return LengthwiseLoader<P, decltype(place)>(place, part.a.outer_stride * sizeof(T), part.begin, part.end,
+                                                  [&](int line) { return source_row(tile_, part.gather, line); });
+    } else {
+      return CrosswiseLoader<P, true>(place, part.a.depth_stride * sizeof(T), tile_.row_end, part.begin, part.end,
+                                      part.gather, [&](int element) { return tile_.row0 + element; });
+    }
+  }
+
+  template <bool kAlongDepth>
+  __device__ __forceinline__ auto loader_of_b(const Part& part) const {
+    using P = PanelOf<kTileColumns, kAlongDepth>;
+    const PlaceInLine<sizeof(T)> place(part.b, tile_.group);
+    const Columns& columns = product_.columns;
+    const auto stored = [&](int column) { return columns.stored(tile_.column0 + column); };
+    if constexpr (kAlongDepth) {
+      return LengthwiseLoader<P, decltype(place)>(
+          place, part.b.outer_stride * sizeof(T), part.begin, part.end,
+          [&](int line) { return stored(line) < columns.count ? stored(line) : -1; });
+    } else {
+      return CrosswiseLoader<P, false>(place, part.b.depth_stride * sizeof(T), columns.count, part.begin, part.end, {},
+                                       stored);
+    }
+  }
+
+  template <bool kAAlong, bool kBAlong>
+  __device__ __forceinline__ void add(const Part& part) {
+    using A = PanelOf<kRows, kAAlong>;
+    using B = PanelOf<kTileColumns, kBAlong>;
+    // A copy along the depth starts at a whole chunk, so perhaps in the group before.
+    const int first = kAAlong || kBAlong ? part.begin & -A::kChunkElements : part.begin;
+    const int blocks = ceil_div(part.end - first, kDepth);
+    auto a_loader = loader_of_a<kAAlong>(part);
+    auto b_loader = loader_of_b<kBAlong>(part);
+    // With the panels exchanged, the sums are those of the transposed product.
+    const int a_start = !kAAlong && !kBAlong && transposed_ ? A::kBytes : 0, b_start = A::kBytes - a_start;
+    const uint32_t ring = shared_address(shared_);
+
+    // The last block goes first, so that both edges are done with before the loop.
+    const auto depth_of = [&](int turn) { return first + (turn > 0 ? turn - 1 : blocks - 1) * kDepth; };
+    a_loader.look_up(depth_of(0));
+#pragma unroll 1
+    for (int turn = 0; turn < kStages; ++turn) {
+      a_loader.look_up(depth_of(turn + 1));
+      if (turn < blocks) {
+        b_loader.template load<Block::kEdge>(ring + turn * kStageBytes + b_start, depth_of(turn));
+        a_loader.template load<Block::kEdge>(ring + turn * kStageBytes + a_start, depth_of(turn));
+      }
+      commit_copies();
+    }
+    int depth = depth_of(kStages);
+    a_loader.look_up(depth + kDepth);
+    wait_for_copies<kStages - 1>();
+    __syncthreads();
+
+    const FragmentReader<A, kAAlong, false> a_reader(warp_row());
+    const FragmentReader<B, kBAlong, true> b_reader(warp_column());
+    uint32_t a[2][kDown][4], b[2][kAcross][4];  // One step's are read while those of the last are multiplied.
+    const auto read = [&](uint32_t stage, int step) {
+#pragma unroll
+      for (int i = 0; i < kDown; ++i) a_reader.read(a[step % 2][i], stage, i, step);
+#pragma unroll
+      for (int j = 0; j < kAcross; ++j) b_reader.read(b[step % 2][j], stage + A::kBytes, j, step);
+    };
+    uint32_t stage = ring;
+    read(stage, 0);
+#pragma unroll 1
+    for (int left = blocks; left > 0; --left) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        if (step + 1 < kSteps) {
+          read(stage, step + 1);
+        } else {  // What remains of this block is in registers, so its stage can be filled again.
+          const uint32_t spent = stage;
+          stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
+          wait_for_copies<kStages - 2>();
+          __syncthreads();
+          read(stage, 0);
+          b_loader.template load<Block::kInner>(spent + b_start, depth, left > kStages);
+          a_loader.template load<Block::kInner>(spent + a_start, depth, left > kStages);
+          commit_copies();
+          depth += kDepth;
+          a_loader.look_up(depth + kDepth);
+        }
+        multiply_step(a[step % 2], b[step % 2]);
+      }
+    }
+    wait_for_copies<0>();
+    __syncthreads();
+  }
+
+  // Going to and fro, each instruction shares an operand with the one before.
+  __device__ __forceinline__ void multiply_step(const uint32_t (&a)[kDown][4], const uint32_t (&b)[kAcross][4]) {
+#pragma unroll
+    for (int j = 0; j < 2 * kAcross; ++j) {
+#pragma unroll
+      for (int n = 0; n < kDown; ++n) {
+        const int i = j % 2 ? kDown - 1 - n : n;
+        multiply_add<T>(sums_[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  const Product& product_;
+  const Tile& tile_;
+  uint8_t* const shared_;
+  const bool transposed_;
+  float sums_[kDown][2 * kAcross][4];
+};
+
+template <class T>
+struct FloatLoop {
+  static MOEFUSE_INLINE constexpr bool serves(Kind) { return true; }
+
+  template <class Body>
+  static __device__ __forceinline__ void with_half_type(DType, Body body) {
+    body(T{});
+  }
+
+  template <class Finish>
+  static __device__ __forceinline__ void multiply(const Product& product, const Tile& tile, uint8_t* shared,
+                                                  bool transposed, Finish finish) {
+    if (tile.has_rows_from(64) || !lies_along_depth(product.a)) {
+      FloatTile<T, kTileRows>(product, tile, shared, transposed).multiply(finish);
+    } else if (tile.has_rows_from(32)) {
+      FloatTile<T, 64>(product, tile, shared, transposed).multiply(finish);
+    } else {
+      FloatTile<T, 32>(product, tile, shared, transposed).multiply(finish);
+    }
+  }
+};
+
+}  // namespace moefuse::cuda::portable

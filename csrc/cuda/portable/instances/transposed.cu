@@ -1,0 +1,10 @@
+#include "cuda/portable/quantized_loop.cuh"
+
+namespace moefuse::cuda::portable {
+
+template void launch_loop<QuantizedLoop<BFloat16, true>>(Context&, const QuantizedProduct&, const AnyEpilogue&,
+                                                         const Launch&);
+template void launch_loop<QuantizedLoop<Float16, true>>(Context&, const QuantizedProduct&, const AnyEpilogue&,
+                                                        const Launch&);
+
+}  // namespace moefuse::cuda::portable

@@ -1,0 +1,41 @@
+// What the host's decisions and the kernels agree on.
+#pragma once
+
+#include "cuda/portable/gemm.h"
+#include "cuda/scheduler.cuh"
+
+namespace moefuse::cuda::portable {
+
+constexpr int kWarps = 4, kThreads = kWarps * kWarp;
+constexpr int kTileColumns = 2 * kSlab;
+constexpr int kChunkBytes = 16;
+constexpr int kMostTiles = 8;  // for each CTA, on average
+
+// An A100's multiprocessor holds two such CTAs, so that one multiplies while the other is in its epilogue.
+constexpr int kSharedBytes = 80 * 1024;
+
+MOEFUSE_INLINE bool lies_along_depth(const Operand& operand) { return operand.depth_stride == 1; }
+
+// Whether a scale for each column, applied to the finished sums, is all that the weights need.
+MOEFUSE_INLINE bool scales_last(const QuantizedProduct& product) {
+  return !product.transposed && !product.w.offset && product.w.spans == 1;
+}
+
+struct Launch {
+  Tiling tiling;
+  Shape shape;
+  bool wide;        // whether the epilogue takes fp32 values
+  bool transposed;  // whether the result is stored column by column
+};
+
+// The main loops. T is the inputs' type.
+template <class T>
+struct FloatLoop;
+template <class T, bool kTransposed>
+struct QuantizedLoop;
+
+// Each file in instances/ compiles one.
+template <class Loop, class AnyProduct>
+void launch_loop(Context& context, const AnyProduct& product, const AnyEpilogue& epilogue, const Launch& launch);
+
+}  // namespace moefuse::cuda::portable
