@@ -48,7 +48,7 @@ def by_jit(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("release", "architecture", "message"),
     [
-        ("11.8", "8.0", r"need CUDA 12\.\d or newer, but .*nvcc is of release 11\.8: install a newer CUDA Toolkit"),
+        ("12.1", "8.0", r"need CUDA 12\.4 or newer, but .*nvcc is of release 12\.1: install a newer CUDA Toolkit"),
         ("12.4", "12.0", r"cannot compile for architecture 12\.0 .*: use a newer CUDA Toolkit"),
         ("12.4", "7.5", r"need architecture 8\.0 or newer.*MOEFUSE_CPU_ONLY"),
     ],

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OLDEST_TORCH = (2, 10)
-OLDEST_TOOLKIT = (12, 0)
+OLDEST_TOOLKIT = (12, 4)
 OLDEST_GPU = (8, 0)
 HOPPER = (9, 0)
 # Code for 8.0 also runs on 8.6 and 8.9, and the driver compiles the PTX for anything newer than Hopper.
