@@ -1,5 +1,6 @@
 """What every route makes of the toolkit and the build options, tried with scripts that stand in for the tools."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 import moefuse
-from moefuse._build import BuildError, Recipe, build, cmake, toolchain
+from moefuse._build import BuildError, Recipe, build, cmake, ninja, toolchain
 from support_build import ROOT, needs_sources, write_script
 
 pytestmark = needs_sources
@@ -96,3 +97,19 @@ def test_every_route_hears_of_the_architectures_and_the_jobs(toolkit, tmp_path, 
         (tmp_path / "heard").unlink()
     script = "\n".join(cmake.script(recipe))
     assert architecture in script and "moefuse=37" in script
+
+
+def test_the_layers_files_need_no_others(toolkit):
+    """A JIT build of the kernels is too slow for every run, so the objects of the build in place stand in."""
+    built = ROOT / "build/native"
+    if not (built / "cuda/sm90").is_dir():
+        pytest.skip("needs a build in place, with the Hopper kernels")
+    recipe = Recipe(ROOT / "csrc", toolchain.Cuda(toolkit(), [], toolchain.parse_architectures("9.0")))
+    objects = [ninja.object_name(recipe, file) for group in recipe.layer("layer").groups for file in group.files]
+
+    def symbols(which):
+        listing = subprocess.check_output(["nm", "--demangle", which, *objects], cwd=built, text=True)
+        return set(re.findall(r" [A-Za-z] (.*moefuse::.*)", listing))
+
+    missing = symbols("--undefined-only") - symbols("--defined-only")
+    assert missing and not {name for name in missing if not re.search("[Qq]uantized|Finalize", name)}

@@ -21,7 +21,9 @@ _HOPPER_ONLY = "-gencode=arch=compute_90a,code=sm_90a"
 _SERIALISED_WGMMA = r"\(C751[0-9]\)|wgmma.* are serialized"
 
 # Paths within csrc that a library around a user's activation, which holds the experts layer alone, can do without.
-_NOT_FOR_THE_LAYER = re.compile(r"block_|finalize|grouped|output|quantiz|route|softmax")
+_NOT_FOR_THE_LAYER = re.compile(
+    r"block_|finalize|grouped|output|quantiz|route|softmax|portable/instances/(halves|integers|transposed)"
+)
 # nvcc merely warns of a call to a host function. An exact quotient or root is a subroutine, for the last bit or two.
 _ACTIVATION_ON_GPU = ["-Werror=cross-execution-space-call", "--prec-div=false", "--prec-sqrt=false"]
 
