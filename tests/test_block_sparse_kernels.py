@@ -2,14 +2,15 @@
 
 The direct kernel gives a CTA 32 samples of one line, whose warps list 32 pieces at a time. The streaming kernel gives
 it 128 samples (64 in fp32) of a band of strips, each 32 features wide, and its packer sorts 8,192 features at a time.
-The weight's gradient splits the samples among CTAs, and takes 64 time steps in a launch.
+The weight's gradient splits the samples among CTAs, and takes 64 time steps in a launch, or 12 by TMA.
 """
 
 import pytest
 import torch
 
-from moefuse import BlockSparseLayout, _native, block_sparse_matmul, block_sparse_weight_grad
-from support import FLOAT_TYPES, HALF_TYPES, TOLERANCE, assert_close, assert_identical, embedded
+from moefuse import BlockSparseLayout, block_sparse_matmul, block_sparse_weight_grad
+from support import FLOAT_TYPES, TOLERANCE, assert_close, assert_identical, embedded
+from support_sparse import product_tolerance, random_gate, random_mask, sparse_case
 
 # `portable` keeps to what the smallest GPUs have: 99 KB of shared memory, and no TMA.
 VARIANTS = {
@@ -25,12 +26,6 @@ both_axes = pytest.mark.parametrize("axis", [-1, 0], ids=["last", "first"])
 every_type = pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 
 
-@pytest.fixture
-def force(cuda):
-    yield _native.force
-    _native.force()
-
-
 @pytest.fixture(params=VARIANTS)
 def variant(request, force):
     force(**VARIANTS[request.param])
@@ -38,7 +33,7 @@ def variant(request, force):
 
 def uneven_mask(rows, columns, density):
     """Random, but for a full row and column and an empty one of each."""
-    mask = torch.rand(rows, columns) < density
+    mask = random_mask(rows, columns, density)
     mask[0], mask[:, -1] = True, True
     mask[1], mask[:, 1] = False, False
     return mask
@@ -49,13 +44,12 @@ class Product:
 
     def __init__(self, mask, size, samples, axis=-1, dtype=torch.bfloat16):
         self.layout, self.axis, self.dtype = BlockSparseLayout(mask, size), axis, dtype
-        self.tolerance = TOLERANCE[dtype] / 2 if dtype in HALF_TYPES else TOLERANCE[dtype]
+        self.tolerance = product_tolerance(dtype)
         self.tables = self.layout.tables("cuda")
         self.x, self.grad = self.time_step(samples)
         self.w = self.noise(*self.layout.w_shape) * (self.layout.density * self.layout.shape[0]) ** -0.5
         self.bias = self.noise(self.layout.shape[1])
-        gate = torch.randn(self.layout.blocks, device="cuda")
-        self.gate = gate * (torch.rand_like(gate) > 1 / 3)
+        self.gate = random_gate(self.layout, "cuda")
 
     def noise(self, *shape):
         return torch.randn(shape, device="cuda", dtype=self.dtype)
@@ -96,7 +90,35 @@ class Product:
         return got
 
 
+def check_time_steps(product, counts):
+    xs, grads = zip(*map(product.time_step, counts), strict=True)
+    out = torch.randn(product.layout.w_shape, device="cuda")
+    want = 0.5 * product.gate[:, None, None] * sum(map(product.sums, xs, grads)) - 3 * out
+    block_sparse_weight_grad(
+        xs, grads, product.layout, product.gate, feature_axis=product.axis, alpha=0.5, beta=-3, out=out
+    )
+    assert_close(out, want, TOLERANCE[torch.float32])
+
+
 @pytest.mark.sanitize
+@pytest.mark.parametrize("band", [0, 2], ids=["direct", "streaming"])
+@every_type
+@both_axes
+@small_sizes
+def test_tiny_product(force, size, axis, dtype, band):
+    force(band=band)
+    Product(torch.tensor([[1, 0, 1], [1, 1, 0]]), size, 11, axis, dtype).check()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("portable", [False, True])
+def test_rings_that_wrap_around(force, portable):
+    force(band=2, portable=portable)
+    Product(torch.ones(48, 1), 32, 3).check()
+    check_time_steps(Product(torch.ones(1, 2), 16, 1), [3, 21000])
+
+
+@pytest.mark.memcheck
 @every_type
 @both_axes
 @every_size
@@ -154,22 +176,26 @@ def test_all_gates_closed(variant):
     assert torch.equal(y, product.bias.expand_as(y))
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("portable", [False, True])
-@pytest.mark.parametrize("steps", [3, 70])
-@both_axes
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
 @small_sizes
+def test_gates_beyond_the_range_of_fp16(variant, size, scale):
+    case = sparse_case("cuda", torch.float16, size=size)
+    case = case.map(lambda tensor: tensor * scale**-0.5, "x", "w").map(lambda gate: gate * scale, "gate")
+    assert_close(case.forward(), case.exact()["result"], case.tolerance)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("steps", [3, 13, 14, 70])
+@both_axes
+@every_size
 def test_time_steps(force, size, axis, steps, portable):
     force(portable=portable)
     product = Product(uneven_mask(11, 6, 0.4), size, 1, axis)
-    xs, grads = zip(*(product.time_step(step * 37 % 90) for step in range(steps)), strict=True)
-    out = torch.randn(product.layout.w_shape, device="cuda")
-    want = 0.5 * product.gate[:, None, None] * sum(map(product.sums, xs, grads)) - 3 * out
-    block_sparse_weight_grad(xs, grads, product.layout, product.gate, feature_axis=axis, alpha=0.5, beta=-3, out=out)
-    assert_close(out, want, TOLERANCE[torch.float32])
+    check_time_steps(product, [step * 37 % 90 for step in range(steps)])
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("size", [8, 32, 128])
 def test_damaged_tables_harm_nothing_else(variant, size):
     product = Product(uneven_mask(7, 9, 0.5), size, 70)

@@ -12,7 +12,7 @@ struct DealtBlocks {
   std::vector<BlockPatches::Patch> patches;
 };
 
-// Needs the plan's counts and places.
+// Needs the plan's counts, rows and places.
 DealtBlocks deal_into_patches(const BlockPlan& plan);
 
 }  // namespace moefuse

@@ -21,7 +21,7 @@ struct BlockLines {
 // The blocks, dealt into patches whose gradients need few features of x and grad. One CTA makes a patch's gradients.
 struct BlockPatches {
   struct alignas(16) Patch {
-    static constexpr int kChunks = 32, kChunk = 32;  // It may have that many chunks of that many features.
+    static constexpr int kChunks = 24, kChunk = 32;  // It may have that many chunks of that many features.
 
     struct Chunk {
       uint32_t index : 24, is_grad : 8;
@@ -58,7 +58,7 @@ struct BlockPlan {
   BlockPatches patches;
 };
 
-// Activations [samples, features]. One stride is 1. The other one and `data` are multiples of 16 bytes.
+// Activations [samples, features]. One stride is 1. The other one fits an int; it and `data` are multiples of 16 bytes.
 struct Features {
   const void* data;
   int64_t sample_stride, feature_stride;

@@ -4,6 +4,7 @@
 
 #include "common/overrides.h"
 #include "cuda/block_sparse/kernels.h"
+#include "cuda/block_sparse/strips.cuh"
 #include "cuda/sm90/block_sparse/kernels.h"
 #include "cuda/steps.h"
 
@@ -22,40 +23,45 @@ Means means_of(const Gpu& gpu) {
 #endif
 }
 
-// Rough times of a product whose blocks lie at random, counted in the bytes that a multiprocessor gets from L2
-// meanwhile.
+// Rough times in microseconds, if the blocks lie at random. The constants are an H100's; only their ratios matter.
 class Costs {
  public:
   Costs(const SparseProduct& product, const Gpu& gpu)
       : size_(product.plan.size),
         bytes_(size_of(product.dtype)),
         samples_(product.samples),
-        strips_(ceil_div(product.lines().count * size_, kStrip)),
+        width_(product.lines().count * size_),
         depth_(product.lines().length * size_),
         multiprocessors_(gpu.multiprocessors),
-        density_(product.plan.blocks / (1.0 * product.lines().count * product.lines().length)),
-        strip_bytes_(density_ * depth_ * kStrip * bytes_) {}
+        by_samples_(product.x.lies_by_samples()),
+        density_(product.plan.blocks / (1.0 * product.lines().count * product.lines().length)) {}
 
   double direct() const {
-    const double with_x = 1 + 1.0 * kDirectSamples / std::min(size_, kStrip);
-    return with_x * strip_bytes_ * strips_ * ceil_div(samples_, kDirectSamples) / multiprocessors_;
+    constexpr double kLaunch = 3, kCta = 0.15, kShortestRead = 48;  // Shorter ones take as long.
+    const int width = std::min(size_, kStrip);
+    const double x_waste = by_samples_ ? std::max(kShortestRead / (width * bytes_), 1.0) : 1;
+    const double bytes = density_ * depth_ * (width + kDirectSamples * x_waste) * bytes_;
+    const double ctas = 1.0 * (width_ / width) * ceil_div(samples_, kDirectSamples);
+    return kLaunch + ctas / multiprocessors_ * (kCta + bytes / (bytes_ == 2 ? 58'000 : 40'000));
   }
 
   double streaming(int band) const {
-    constexpr double kLaunch = 150'000, kTileStart = 50'000;
-    constexpr int kSchedulers = 4, kMultiplying = 6;  // A warp takes that much longer to use a weight than to get it.
+    constexpr double kLaunches = 7, kTile = 1.5, kByteRate = 75'000;
+    const StepShape step(size_, bytes_);
+    const int strips = ceil_div(width_, kStrip);
+    const double steps = density_ * depth_ / step.depth * step.lines(), w_bytes = density_ * depth_ * kStrip * bytes_;
     const double blocks_at_chunk = std::max(1.0 * band * kStrip / size_, 1.0) * ceil_div(kChunk, size_);
     const double x_bytes = (1 - std::pow(1 - density_, blocks_at_chunk)) * depth_ * streamed_samples(1);
-    const double tile =
-        std::max(x_bytes + band * strip_bytes_, ceil_div(band, kSchedulers) * kMultiplying * strip_bytes_);
-    const int64_t tiles = int64_t{ceil_div(strips_, band)} * ceil_div(samples_, streamed_samples(bytes_));
-    const double packing = kLaunch + 2 * strip_bytes_ * ceil_div(strips_, multiprocessors_);
-    return packing + ceil_div(tiles, multiprocessors_) * (kTileStart + tile);
+    const double tile = kTile + steps * (bytes_ == 2 ? 0.1 : 0.3) + (x_bytes + band * w_bytes) / kByteRate;
+    const int64_t tiles = int64_t{ceil_div(strips, band)} * ceil_div(samples_, streamed_samples(bytes_));
+    const double packing = 4 * w_bytes / kByteRate * ceil_div(strips, multiprocessors_);
+    return kLaunches + packing + ceil_div(tiles, multiprocessors_) * tile;
   }
 
  private:
-  int size_, bytes_, samples_, strips_, depth_, multiprocessors_;
-  double density_, strip_bytes_;
+  int size_, bytes_, samples_, width_, depth_, multiprocessors_;
+  bool by_samples_;
+  double density_;
 };
 
 // 0 stands for the direct kernel.

@@ -2,12 +2,13 @@
 #include <algorithm>
 
 #include "cuda/block_sparse/finish.h"
+#include "cuda/block_sparse/finish_pack.cuh"
 #include "cuda/warp.cuh"
 
 namespace moefuse::cuda::block_sparse {
 namespace {
 
-constexpr int kPack = 4, kLeastThreads = 256, kMostThreads = 1024;
+constexpr int kPack = kFinishedAtOnce, kLeastThreads = 256, kMostThreads = 1024;
 constexpr int kLeastTeam = 8 * 8 / kPack;
 
 __global__ __launch_bounds__(kMostThreads) void finish_blocks(const SparseWeightGrad args, const float* partial,
@@ -17,29 +18,20 @@ __global__ __launch_bounds__(kMostThreads) void finish_blocks(const SparseWeight
   const int area = args.plan.size * args.plan.size, member = threadIdx.x % team;
   const int64_t block = int64_t{blockIdx.x} * (blockDim.x / team) + threadIdx.x / team;
   const bool present = block < args.plan.blocks;
-  const float gate = present && args.gate ? static_cast<const float*>(args.gate)[block] : 1.f;
-  const float scale = static_cast<float>(args.alpha) * gate, beta = args.beta;
-  const Floats w{const_cast<void*>(args.w), args.dtype};
+  const float gate = present ? gate_of(args, block) : 1.f;
   if (gate == 0 && !args.gate_grad) splits = 0;
 
   float dot = 0;
   for (int offset = member * kPack; offset < area && present; offset += team * kPack) {
     const int64_t index = block * area + offset;
-    float sum[kPack] = {}, weights[kPack] = {}, result[kPack] = {};
-    if (args.gate_grad) w.read(index, weights);
-    if (args.out && beta != 0) args.out.read(index, result);
+    dot += finish_pack(args, index, gate, [&](float (&sums)[kPack]) {
 #pragma unroll 4
-    for (int split = 0; split < splits; ++split) {
-      const auto part = load<float, kPack>(partial, int64_t{split} * args.plan.blocks * area + index);
+      for (int split = 0; split < splits; ++split) {
+        const auto part = load<float, kPack>(partial, int64_t{split} * args.plan.blocks * area + index);
 #pragma unroll
-      for (int i = 0; i < kPack; ++i) sum[i] += part[i];
-    }
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      dot += sum[i] * weights[i];
-      result[i] = (gate == 0 ? 0.f : scale * sum[i]) + beta * result[i];
-    }
-    if (args.out) args.out.write(index, result);
+        for (int i = 0; i < kPack; ++i) sums[i] += part[i];
+      }
+    });
   }
   if (!args.gate_grad) return;
 

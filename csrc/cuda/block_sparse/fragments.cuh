@@ -18,34 +18,40 @@ __device__ __forceinline__ uint32_t swizzled(uint32_t line, uint32_t byte) {
   return line * kLine + (byte ^ line / (128 / kLine) % (kLine / 16) * 16);
 }
 
+// Joins a swizzled address and a swizzled offset, whose lines and bytes have no bit in common.
+__device__ __forceinline__ uint32_t shifted(uint32_t address, uint32_t offset) {
+  constexpr uint32_t kSwizzledBits = 0x70;
+  return (address ^ (offset & kSwizzledBits)) + (offset & ~kSwizzledBits);
+}
+
 template <class Value>
 __device__ __forceinline__ Value& in_shared(uint32_t address) {
   return *static_cast<Value*>(__cvta_shared_to_generic(address));
 }
 
-// Reads matrices that have 8 outer places and 16 bytes of depth. `at(matrix, outer, depth)` is an element's address.
-template <class T, bool kDepthIsContiguous, int kCount, class At>
-__device__ __forceinline__ void load_operand(uint32_t (&words)[kCount], At at) {
-  const uint32_t lane = threadIdx.x % kWarp;
-  if constexpr (kDepthIsContiguous) {
-    load_matrices(words, at(lane / 8 % kCount, lane % 8, 0u));
-  } else if constexpr (sizeof(T) == 2) {
-    load_matrices<true>(words, at(lane / 8 % kCount, 0u, lane % 8));
-  } else {
-#pragma unroll
-    for (uint32_t i = 0; i < kCount; ++i) words[i] = in_shared<uint32_t>(at(i, lane / 4, lane % 4));
-  }
-}
+// kCount matrices that have 8 outer places and 16 bytes of depth. `at(matrix, outer, depth)` is an element's offset.
+template <class T, bool kDepthIsContiguous, int kCount>
+struct Matrices {
+  static constexpr bool kByWords = !kDepthIsContiguous && sizeof(T) == 4;  // ldmatrix cannot transpose those.
 
-template <class T>
-__device__ __forceinline__ uint32_t scale_word(uint32_t word, float factor) {
-  if constexpr (sizeof(T) == 4) {
-    return __float_as_uint(__uint_as_float(word) * factor);
-  } else {
-    const Pack<T, 2> pair{{word}};
-    return narrow_pair<T>(pair[0] * factor, pair[1] * factor);
+  template <class At>
+  static __device__ __forceinline__ uint32_t lane_offset(At at) {
+    const uint32_t lane = threadIdx.x % kWarp;
+    if constexpr (kByWords) return at(0u, lane / 4, lane % 4);
+    return kDepthIsContiguous ? at(lane / 8 % kCount, lane % 8, 0u) : at(lane / 8 % kCount, 0u, lane % 8);
   }
-}
+
+  // `address` includes the lane's offset.
+  template <class At>
+  static __device__ __forceinline__ void load(uint32_t (&words)[kCount], uint32_t address, At at) {
+    if constexpr (kByWords) {
+#pragma unroll
+      for (uint32_t i = 0; i < kCount; ++i) words[i] = in_shared<uint32_t>(shifted(address, at(i, 0u, 0u)));
+    } else {
+      load_matrices<!kDepthIsContiguous>(words, address);
+    }
+  }
+};
 
 // Registers that are ready to be multiplied.
 template <class T, int kCount>
@@ -61,7 +67,7 @@ struct Fragment<float, kCount> {
   uint32_t word[kCount], rest[kCount];
 
   __device__ __forceinline__ void set(int i, uint32_t bits) {
-    word[i] = round_to_tf32(__uint_as_float(bits));
+    word[i] = (bits + 0x1000) & ~0x1fffu;  // If that turns a NaN into a number, the rest stays NaN.
     rest[i] = __float_as_uint(__uint_as_float(bits) - __uint_as_float(word[i]));
   }
 };

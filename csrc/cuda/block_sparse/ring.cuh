@@ -3,14 +3,13 @@
 
 #include <climits>
 
+#include "cuda/block_sparse/copies.cuh"
 #include "cuda/block_sparse/fragments.cuh"
-#include "cuda/block_sparse/strips.h"
-#include "cuda/sm90/barrier.cuh"
-#include "cuda/sm90/tensor_map.cuh"
+#include "cuda/block_sparse/strips.cuh"
 
 namespace moefuse::cuda::block_sparse {
 
-constexpr int kChunkBytes = kChunk * streamed_samples(1), kStageBytes = 2 * kChunkBytes, kMostStages = 13;
+constexpr int kChunkBytes = kChunk * streamed_samples(1), kStageBytes = 2 * kChunkBytes, kMostStages = 16;
 
 struct Stream {
   CUtensorMap map;  // of x, if `tma`
@@ -19,14 +18,6 @@ struct Stream {
   int band, bands, tiles;  // A tile is a band's strips for some samples. The bands count fastest.
   int stages;
   bool tma;
-
-  __device__ bool uses_tma() const {
-#if __CUDA_ARCH__ == 900
-    return tma;
-#else
-    return false;
-#endif
-  }
 };
 
 // A chunk in shared memory: a line for each sample, or two boxes with a line for each feature.
@@ -42,35 +33,38 @@ struct ChunkLayout {
 };
 
 // A stage holds two chunks, the later one second. One without data announces the next tile instead.
-struct alignas(8) Label {
-  int tile, last_chunk;
-
+struct alignas(32) Slot {
   static constexpr int kAnnouncement = INT_MAX;
+
+  sm90::Barrier full, empty;
+  int end;  // the feature after the later chunk
+  int tile;
 };
 
-struct RingState {
-  sm90::Barrier full[kMostStages], empty[kMostStages];
-  Label labels[kMostStages];
+// A ring uses the last ones, so a lap ends where an address is aligned.
+struct alignas(kMostStages * sizeof(Slot)) Slots {
+  Slot slots[kMostStages];
 };
 
-struct RingPosition {
-  int slot = 0, parity = 0;
+// A position in the ring. Its addresses are kept as they are, since the compiler would rather compute them each time.
+class Cursor {
+ public:
+  __device__ Cursor(Slots& all, uint32_t data, int stages)
+      : slot_(settled(shared_address(all.slots + kMostStages - stages))), data_(settled(data)), stages_(stages) {}
 
-  __device__ void advance(int stages) {
-    if (++slot == stages) slot = 0, parity ^= 1;
+  __device__ Slot& slot() const { return in_shared<Slot>(slot_); }
+  __device__ uint32_t data() const { return data_; }
+  __device__ int parity() const { return parity_; }
+
+  __device__ void advance() {
+    slot_ += sizeof(Slot), data_ += kStageBytes;
+    if (slot_ % sizeof(Slots) == 0) slot_ -= stages_ * sizeof(Slot), data_ -= stages_ * kStageBytes, parity_ ^= 1;
   }
-};
 
-__device__ __forceinline__ void wait(sm90::Barrier& barrier, int parity) {
-#if __CUDA_ARCH__ >= 900
-  barrier.wait(parity);
-#else
-  asm volatile("{ .reg .pred p; again: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(
-                   barrier.address()),
-               "r"(parity)
-               : "memory");
-#endif
-}
+ private:
+  uint32_t slot_, data_;
+  int stages_, parity_ = 0;
+};
 
 // The chunks that any strip of a band needs, in rising order.
 class NeededChunks {
@@ -102,66 +96,55 @@ class NeededChunks {
   uint32_t bits_ = 0, ahead_;
 };
 
-template <class T, bool kBySamples>
+template <class T, bool kBySamples, bool kTma>
 struct Loader {
   using Layout = ChunkLayout<T, kBySamples>;
 
   const Stream& stream;
-  RingState& ring;
-  uint32_t stages_address;
-  RingPosition position = {};
+  Cursor cursor;
 
-  __device__ void run() {
-    for (int tile = blockIdx.x; tile < stream.tiles;) {
+  __device__ __forceinline__ void run() {
+    for (int tile = blockIdx.x;; tile = uniform(tile)) {
+      send(tile, Slot::kAnnouncement, -1, -1, 0);
+      if (tile >= stream.tiles) break;
       NeededChunks chunks(stream, tile % stream.bands);
       const int sample = tile / stream.bands * Layout::kSamples;
-      send({tile, Label::kAnnouncement}, -1, -1, 0);
       for (int first = chunks.next(); first >= 0; first = chunks.next()) {
-        const int second = chunks.next();
-        second < 0 ? send({tile, first}, -1, first, sample) : send({tile, second}, first, second, sample);
+        const int second = chunks.next(), last = max(first, second);
+        send(tile, (last + 1) * kChunk, second < 0 ? -1 : first, last, sample);
       }
       if (lane_index() == 0) tile = gridDim.x + atomicAdd(stream.strips.tickets, 1);
-      tile = uniform(tile);
     }
-    send({stream.tiles, Label::kAnnouncement}, -1, -1, 0);
     wait_for_all_copies();
   }
 
   // Fills the next stage. A chunk of -1 is left out.
-  __device__ __forceinline__ void send(Label label, int first, int second, int sample) {
-    sm90::Barrier& full = ring.full[position.slot];
-    const uint32_t to = stages_address + position.slot * kStageBytes;
-    wait(ring.empty[position.slot], position.parity ^ 1);
-    if (stream.uses_tma()) {
+  __device__ __forceinline__ void send(int tile, int end, int first, int second, int sample) {
+    Slot& slot = cursor.slot();
+    wait(slot.empty, cursor.parity() ^ 1);
+    if constexpr (kTma) {
       if (sm90::elect_one()) {
-        ring.labels[position.slot] = label;
-        full.expect(((first >= 0) + (second >= 0)) * kChunkBytes);
-        if (first >= 0) request(to, first * kChunk, sample, full);
-        if (second >= 0) request(to + kChunkBytes, second * kChunk, sample, full);
+        slot.end = end, slot.tile = tile;
+        slot.full.expect(((first >= 0) + (second >= 0)) * kChunkBytes);
+        if (first >= 0) request(cursor.data(), first * kChunk, sample, slot.full);
+        if (second >= 0) request(cursor.data() + kChunkBytes, second * kChunk, sample, slot.full);
       }
     } else {
-      if (first >= 0) copy(to, first * kChunk, sample);
-      if (second >= 0) copy(to + kChunkBytes, second * kChunk, sample);
-      full.arrive_after_copies();
+      if (first >= 0) copy(cursor.data(), first * kChunk, sample);
+      if (second >= 0) copy(cursor.data() + kChunkBytes, second * kChunk, sample);
+      slot.full.arrive_after_copies();
       if (lane_index() == 0) {
-        ring.labels[position.slot] = label;
-        full.arrive();
+        slot.end = end, slot.tile = tile;
+        slot.full.arrive();
       }
     }
     __syncwarp();
-    position.advance(stream.stages);
+    cursor.advance();
   }
 
   __device__ __forceinline__ void request(uint32_t to, int feature, int sample, sm90::Barrier& full) const {
-#pragma unroll
-    for (int box = 0; box < (kBySamples ? 1 : 2); ++box) {
-      asm volatile(
-          "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::
-              "r"(to + box * kChunkBytes / 2),
-          "l"(&stream.map), "r"(full.address()), "r"(kBySamples ? feature : sample + box * Layout::kInLine),
-          "r"(kBySamples ? sample : feature)
-          : "memory");
-    }
+    request_box<kBySamples>(to, stream.map, sample, feature, full);
+    if (!kBySamples) request_box<kBySamples>(to + kChunkBytes / 2, stream.map, sample + Layout::kInLine, feature, full);
   }
 
   // A lane keeps its place across x's lines and walks down them.
@@ -186,34 +169,33 @@ struct Loader {
 // A multiplying warp's hold on the ring. It passes through every stage, whether it needs it or not.
 class Reader {
  public:
-  __device__ Reader(RingState& ring, int stages) : ring_(ring), stages_(stages) { acquire(); }
+  __device__ Reader(Cursor cursor, bool tma) : cursor_(cursor), tma_(tma) { acquire(); }
 
-  __device__ int slot() const { return position_.slot; }
-  __device__ int last_chunk() const { return last_chunk_; }
-  __device__ int tile() const { return ring_.labels[slot()].tile; }
+  __device__ int tile() const { return cursor_.slot().tile; }
 
-  __device__ void advance() {
-    __syncwarp();
-    if (lane_index() == 0) ring_.empty[slot()].arrive();
-    position_.advance(stages_);
+  __device__ __forceinline__ void advance() {
+    release(cursor_.slot().empty, tma_);
+    cursor_.advance();
     acquire();
   }
 
-  // Stops at an announcement at the latest.
-  __device__ void seek(int chunk) {
-    while (last_chunk_ < chunk) advance();
+  // The address of the chunk with that feature. It stops at an announcement at the latest.
+  __device__ __forceinline__ uint32_t seek(int feature) {
+    while (end_ <= feature) advance();
+    return cursor_.data() + (end_ - feature <= kChunk ? kChunkBytes : 0);
   }
+
+  __device__ void seek_announcement() { seek(Slot::kAnnouncement - 1); }
 
  private:
-  __device__ void acquire() {
-    wait(ring_.full[slot()], position_.parity);
-    last_chunk_ = ring_.labels[slot()].last_chunk;
+  __device__ __forceinline__ void acquire() {
+    wait(cursor_.slot().full, cursor_.parity());
+    end_ = cursor_.slot().end;
   }
 
-  RingState& ring_;
-  int stages_;
-  RingPosition position_;
-  int last_chunk_;
+  Cursor cursor_;
+  bool tma_;
+  int end_;
 };
 
 }  // namespace moefuse::cuda::block_sparse

@@ -1,4 +1,4 @@
-// A warp's sums for one strip of y, from the bias to the store.
+// A warp's sums for one strip of y, and their way there.
 #pragma once
 
 #include "cuda/block_sparse/fragments.cuh"
@@ -30,16 +30,16 @@ template <class T>
 struct StripSums {
   static constexpr int kTiles = streamed_samples(sizeof(T)) / 16, kOctets = kStrip / 8;
 
-  float at[kTiles][kOctets][4];
+  float at[kTiles][kOctets][4] = {};
 
   // `features` is how many y has from the strip's first on.
-  __device__ __forceinline__ void start(const T* bias, int features) {
+  __device__ __forceinline__ void finish(float scale, const T* bias, int features) {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       Pack<T, 2> pair = {};
       if (bias && 8 * octet < features) pair = load<T, 2>(bias, 8 * octet + lane_index() % 4 * 2);
 #pragma unroll
-      for (int i = 0; i < 4 * kTiles; ++i) at[i / 4][octet][i % 4] = pair[i % 2];
+      for (int i = 0; i < 4 * kTiles; ++i) at[i / 4][octet][i % 4] = at[i / 4][octet][i % 4] * scale + pair[i % 2];
     }
   }
 

@@ -1,7 +1,7 @@
 // A CTA packs one strip. It sorts the steps by scattering them over a window of cells, which also merges the lines of
 // small blocks and drops the closed ones.
 #include "cuda/block_sparse/fragments.cuh"
-#include "cuda/block_sparse/strips.h"
+#include "cuda/block_sparse/strips.cuh"
 
 namespace moefuse::cuda::block_sparse {
 namespace {
@@ -21,9 +21,16 @@ template <class T, int kWidth>
 struct Packer {
   static constexpr int kStepDepth = StepShape(kWidth, sizeof(T)).depth, kLines = kStrip / kWidth;
   static constexpr int kCells = StepShape(kWidth, sizeof(T)).cells_in_chunk();
+  static constexpr int kRun = StepShape(kWidth, sizeof(T)).run();
+  static constexpr int kRunsInStep = kWarp * StepShape(kWidth, sizeof(T)).words() / kRun;
+
+  struct alignas(4 * kRun) Run {
+    uint32_t word[kRun];
+  };
 
   const SparseProduct& product;
   Window& window;
+  float factor;
 
   __device__ void scatter(int line, EntryRange range, int first_chunk) const {
     const BlockLines& lines = product.lines();
@@ -59,44 +66,53 @@ struct Packer {
     return total;
   }
 
-  // Word `index` of the window's steps. The strip starts at `column0` within its blocks.
-  __device__ uint32_t word(uint32_t index, int column0) const {
+  // Run `index` of the window's steps. The strip starts at `column0` within its blocks.
+  __device__ __forceinline__ Run run(uint32_t index, int column0) const {
     constexpr StepShape kStep(kWidth, sizeof(T));
-    constexpr int kRun = kStep.run(), kWords = kStep.words(), kInWord = 4 / sizeof(T);
-    const uint32_t cell = window.list[index / (kWarp * kWords)], lane = index / kRun % kWarp;
-    const uint32_t own = index % (kWarp * kWords) / (kWarp * kRun) * kRun + index % kRun;
-    const int size = product.plan.size, block = window.blocks[cell];
-    const int depth = (cell / kLines * kStepDepth & size - 1) + own % kStep.halves * kPack<T> + lane % 4 * kInWord;
-    const int column = column0 + own / kStep.halves * 8 + lane / 4;
+    constexpr int kInWord = 4 / sizeof(T);
+    const uint32_t cell = window.list[index / kRunsInStep], lane = index % kWarp,
+                   first = index % kRunsInStep / kWarp * kRun;
+    const int size = kWidth < kStrip ? kWidth : product.plan.size, block = window.blocks[cell];
+    const int depth = (cell / kLines * kStepDepth & size - 1) + lane % 4 * kInWord;
+    const int column = column0 + first / kStep.halves * 8 + lane / 4;
     const int along = product.transposed ? 1 : size, across = product.transposed ? size : 1;
-    const T* from = static_cast<const T*>(product.w) + int64_t{block} * size * size + (depth * along + column * across);
+    const T* corner =
+        static_cast<const T*>(product.w) + int64_t{block} * size * size + (depth * along + column * across);
     const float gate = product.gate ? static_cast<const float*>(product.gate)[block] : 1.f;
-    if constexpr (kInWord == 1) {
-      return __float_as_uint(gate * from[0]);
-    } else {
-      return narrow_pair<T>(gate * widen(from[0]), gate * widen(from[along]));
+    Run result;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const T* from = corner + (i % kStep.halves * kPack<T> * along + i / kStep.halves * 8 * across);
+      if constexpr (kInWord == 1) {
+        result.word[i] = __float_as_uint(gate * from[0]);
+      } else {
+        result.word[i] = narrow_pair<T>(gate * widen(from[0]) * factor, gate * widen(from[along]) * factor);
+      }
     }
+    return result;
   }
 
-  __device__ void copy(uint32_t* to, int words, int column0) const {
-    constexpr int kBatch = 8;  // loads in flight for each thread
-    for (int first = threadIdx.x; first < words; first += kBatch * kThreads) {
-      uint32_t batch[kBatch];
+  __device__ void copy(uint32_t* to, int steps, int column0) const {
+    constexpr int kBatch = kRun == 1 ? 4 : 2;  // runs in flight for each thread
+    const int runs = steps * kRunsInStep;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < runs; first += kBatch * kThreads) {
+      Run batch[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch[i] = word(min(first + i * kThreads, words - 1), column0);
+      for (int i = 0; i < kBatch; ++i) batch[i] = run(min(first + i * kThreads, runs - 1), column0);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        if (first + i * kThreads < words) to[first + i * kThreads] = batch[i];
+        if (first + i * kThreads < runs) reinterpret_cast<Run*>(to)[first + i * kThreads] = batch[i];
     }
   }
 };
 
 template <class T, int kWidth>
-__global__ __launch_bounds__(kThreads) void pack(const __grid_constant__ SparseProduct product, const Strips out) {
+__global__ __launch_bounds__(kThreads, 1) void pack(const __grid_constant__ SparseProduct product, const Strips out) {
   constexpr StepShape kStep(kWidth, sizeof(T));
   __shared__ Window window;
-  const Packer<T, kWidth> packer{product, window};
   await_inputs();
+  const Packer<T, kWidth> packer{product, window, out.scale.factor()};
   if (blockIdx.x == 0 && threadIdx.x == 0) *out.tickets = 0;
 
   // Lines of like length share a band, whose warps then end together, and the longest start first.
@@ -120,8 +136,11 @@ __global__ __launch_bounds__(kThreads) void pack(const __grid_constant__ SparseP
       out.masks[int64_t{blockIdx.x} * out.mask_words + mask_word] = mask;
     }
     const int steps = packer.gather(taken);
-    for (int i = threadIdx.x; i < steps; i += kThreads) out.cells[step + i] = chunk * packer.kCells + window.list[i];
-    packer.copy(out.weights + step * (kWarp * kStep.words()), steps * kWarp * kStep.words(), part * kWidth);
+    for (int i = threadIdx.x; i < steps; i += kThreads) {
+      out.cells[step + i] =
+          chunk * kChunk + window.list[i] / kStep.lines() * kStep.depth + window.list[i] % kStep.lines();
+    }
+    packer.copy(out.weights + step * (kWarp * kStep.words()), steps, part * kWidth);
     step += steps;
   }
   if (threadIdx.x == 0) out.strips[blockIdx.x] = {first_step, int(step - first_step), line * size + part * kWidth};
@@ -142,6 +161,7 @@ Strips pack_strips(Context& context, const SparseProduct& product) {
   out.masks = out.weights + weight_words + strip_words;
   out.cells = out.masks + mask_words;
   out.tickets = reinterpret_cast<int*>(out.cells + steps);
+  out.scale = find_gate_scale(context, product);
 
   with_variant(product.dtype, size, product.x, [&](auto type, auto width, auto) {
     launch(context, {dim3(out.count), kThreads}, pack<decltype(type), decltype(width)::value>, product, out);

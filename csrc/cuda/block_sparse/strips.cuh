@@ -2,6 +2,7 @@
 // with their gates applied, cut into the operands of single steps.
 #pragma once
 
+#include "cuda/block_sparse/gate_scale.cuh"
 #include "cuda/block_sparse/kernels.h"
 
 namespace moefuse::cuda::block_sparse {
@@ -33,9 +34,10 @@ struct Strips {
   int count, mask_words;
   Strip* strips;      // [count]
   uint32_t* masks;    // [count, mask_words]: a bit for each chunk of x that the strip needs
-  uint32_t* cells;    // [steps]: the step's place along x, times `lines()`, plus its line within the strip
+  uint32_t* cells;    // [steps]: the step's first feature of x, plus its line within the strip
   uint32_t* weights;  // [steps, 32 · words()]
   int* tickets;       // a counter, left at zero
+  GateScale scale;    // of the weights
 };
 
 Strips pack_strips(Context& context, const SparseProduct& product);
