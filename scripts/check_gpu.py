@@ -34,12 +34,14 @@ class Part:
     launcher: list[str] = field(default_factory=list)
 
 
+def files_named(*patterns: str) -> list[str]:
+    return [str(file) for pattern in patterns for file in sorted(ROOT.glob(f"tests/test_{pattern}.py"))]
+
+
 def marked(*marks: str) -> list[str]:
     """Naming the files spares each process the imports of all the others."""
-    files = [
-        file for file in sorted(ROOT.glob("tests/test_*.py")) for mark in marks if f"mark.{mark}" in file.read_text()
-    ]
-    return ["-k", "cuda", "-m", " or ".join(marks), *map(str, dict.fromkeys(files))]
+    files = [file for file in files_named("*") if any(f"mark.{mark}" in Path(file).read_text() for mark in marks)]
+    return ["-k", "cuda", "-m", " or ".join(marks), *files]
 
 
 def sanitizer(shards: int, tool: str, pytest: list[str], *options: str) -> Part:
@@ -48,17 +50,29 @@ def sanitizer(shards: int, tool: str, pytest: list[str], *options: str) -> Part:
     return Part(shards, pytest, UNCACHED, [*launcher, "--launch-timeout=0", "--print-limit=20", *options])
 
 
-SUITE = ["-k", "cuda or samples", "-m", "not alone", "--hypothesis-profile=long"]
+def suite(name: str, environment: dict[str, str]) -> dict[str, Part]:
+    """The files that start ranks or import other packages share one process, which pays for that once."""
+    options = ["-k", "cuda or samples", "--hypothesis-profile=long"]
+    programs = files_named("benchmarks", "demo", "distributed*", "lora_peft", "samples", "transformers*")
+    builds = files_named("build", "jit*", "ways_in")  # They take minutes, and `./test` runs them.
+    operators = [file for file in files_named("*") if file not in [*programs, *builds, *files_named("soak")]]
+    return {
+        name: Part(5, [*options, *operators], environment),
+        f"{name}-programs": Part(1, [*options, *programs], environment),
+    }
+
+
 # The slowest come first.
 PARTS = {
+    **suite("tuned", {}),
+    **suite("portable", PORTABLE),
     "racecheck": sanitizer(4, "racecheck", marked("sanitize"), *OUR_KERNELS),
-    "initcheck": sanitizer(1, "initcheck", marked("sanitize")),  # It has to see what PyTorch's kernels write.
     "memcheck": sanitizer(3, "memcheck", marked("sanitize", "memcheck"), *OUR_KERNELS),
-    "tuned": Part(6, SUITE),
-    "portable": Part(6, SUITE, PORTABLE),
+    "initcheck": sanitizer(2, "initcheck", marked("sanitize")),  # It has to see what PyTorch's kernels write.
     "synccheck": sanitizer(1, "synccheck", marked("sanitize"), *OUR_KERNELS),
+    "soak": Part(1, ["-k", "long_run", *files_named("soak")]),
     "coverage": Part(1, marked("sanitize")),
-    "alone": Part(1, marked("alone")),
+    "timing": Part(1, ["-s", "-k", "linear", *files_named("soak")]),  # last, with the GPU to itself
 }
 
 
@@ -86,7 +100,9 @@ def run_shard(name: str, index: int, count: int, arguments: list[str]) -> int:
         sys.exit("SUMMARY: PyTorch finds no GPU")
 
     def run() -> int:
-        return pytest.main(["-q", "-p", "no:cacheprovider", "--tb=short", *arguments], [Shard(index, count)])
+        return pytest.main(
+            ["-q", "-p", "no:cacheprovider", "--tb=short", "--durations=5", *arguments], [Shard(index, count)]
+        )
 
     if name != "coverage":
         return run()
@@ -113,7 +129,7 @@ def start_shard(name: str, part: Part, index: int, log: Path, deadline: float) -
             os.killpg(process.pid, signal.SIGKILL)
             verdict = "OUT OF TIME"
     figures = re.findall(r"\d+ (?:passed|failed|skipped)|(?<=SUMMARY: ).*", log.read_text(errors="replace"))
-    print(f"{log.stem:18} {verdict:11} {time.monotonic() - begin:4.0f} s  {', '.join(figures)}", flush=True)
+    print(f"{log.stem:19} {verdict:11} {time.monotonic() - begin:4.0f} s  {', '.join(figures)}", flush=True)
     return verdict == "ok"
 
 
@@ -141,11 +157,12 @@ def main() -> None:
     def start(name: str, index: int) -> bool:
         return start_shard(name, parts[name], index, options.logs / f"{name}-{index}.log", deadline)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        shards = [(name, index) for name, part in parts.items() if name != "alone" for index in range(part.shards)]
+    # More processes than cores, since they often wait for the GPU.
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) * 3 // 2) as pool:
+        shards = [(name, index) for name, part in parts.items() if name != "timing" for index in range(part.shards)]
         passed = list(pool.map(lambda shard: start(*shard), shards))
-    if "alone" in parts:
-        passed.append(start("alone", 0))
+    if "timing" in parts:
+        passed.append(start("timing", 0))
     if not all(passed):
         sys.exit(f"{passed.count(False)} of {len(passed)} processes failed; their logs are in {options.logs}")
     print("all passed")

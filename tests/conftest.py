@@ -30,7 +30,6 @@ hypothesis.settings.load_profile("quick")
 MARKERS = [
     "sanitize: tiny CUDA cases that between them launch every kernel, for each tool of compute-sanitizer",
     "memcheck: larger ragged cases and wild index values, for that tool alone",
-    "alone: timings, which need the GPU to themselves",
 ]
 
 

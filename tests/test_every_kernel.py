@@ -73,7 +73,7 @@ def test_a_pipeline_that_wraps_around(cuda, force, tickets):
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 def test_fp32_weight_gradients(cuda, dtype):
     case = experts_case(cuda, torch.float32, sizes=[24], hidden=24, inner=16)
-    case.check(torch.autocast(cuda, dtype)(case.operator), train=["gate_up", "down"], tolerance=2 * TOLERANCE[dtype])
+    case.check(torch.autocast(cuda, dtype)(case.operator), tolerance=2 * TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("layout", [torch.clone, reordered], ids=["by_rows", "by_columns"])
