@@ -107,9 +107,12 @@ class TileQueue {
     } fields;
 #pragma unroll
     for (int i = 0; i < kFields; ++i) fields.field[i] = __shfl_sync(kAllLanes, mine, i);
-    if (lane_index() == 0) empty_[at.slot()].arrive_at(0);
+    const Tile tile = bit_cast<Tile>(fields);
+    // No group is below -1. But an arrival that did not depend on the load could overtake it, where that queues behind
+    // an epilogue's writes, and let a later tile replace this one unread.
+    if (lane_index() == 0 && tile.group >= -1) empty_[at.slot()].arrive_at(0);
     at.advance();
-    return bit_cast<Tile>(fields);
+    return tile;
   }
 
  private:
