@@ -24,7 +24,7 @@ using Wgmma = std::tuple_element_t<
 template <int kWidest>
 struct Accumulator {
   static constexpr int kPerSlab = kSlab / 2;
-  float value[kWidest * kPerSlab];
+  float value[kWidest * kPerSlab] = {};  // Left undefined, they make nvcc 12.8 and older serialise wgmma.
 
   // Starts value (+)= a x b over one block, for the first kSlabs slabs of b.
   template <class T, Major kA, Major kB, int kSlabs>
