@@ -1,7 +1,7 @@
 """`grouped_matmul_finalize_routing` on quantised weights.
 
-The Hopper kernel has tiles of 256 columns by 32, 64 or 128 rows, and blocks of 128 int8 or 64 16-bit depths in a ring
-of 4 to 12 stages. A pair of CTAs shares its weights or not by the parity of a group's row tiles.
+The Hopper kernel has tiles of 256 columns by 16, 32, 48, 64 or 128 rows, and blocks of 128 int8 or 64 16-bit depths in
+a ring of 4 to 12 stages. A pair of CTAs shares its weights or not by the parity of a group's row tiles.
 """
 
 import warnings
@@ -19,7 +19,7 @@ from support_finalize import STORED, check, integers, quantized_case
 finalize = moefuse.grouped_matmul_finalize_routing
 INPUT_TYPES = [torch.int8, torch.bfloat16, torch.float16]
 modes = pytest.mark.parametrize(("dtype", "bits"), [(dtype, bits) for dtype in INPUT_TYPES for bits in (8, 4)], ids=str)
-AROUND_TILES = [1, 32, 33, 0, 64, 65, 128, 129, 257]
+AROUND_TILES = [1, 16, 17, 32, 33, 48, 49, 0, 64, 65, 128, 129, 257]
 
 
 @pytest.mark.memcheck
@@ -39,6 +39,8 @@ def test_the_edges_of_tiles_and_spans(cuda, dtype, bits, stored, hint):
         (512, 768, 4, 0),
         (480, 264, 5, 15),
         (576, 136, 0, 6),
+        (768, 264, 3, 3),
+        (384, 264, 6, 0),
     ):
         case = quantized_case(
             cuda, dtype, bits, stored=stored, scales=scales, offsets=offsets, k=k, n=n, sizes=AROUND_TILES, out_rows=300
@@ -47,6 +49,17 @@ def test_the_edges_of_tiles_and_spans(cuda, dtype, bits, stored, hint):
             if torch.cuda.get_device_capability() == (9, 0):
                 warnings.filterwarnings("error", "moefuse is using its slower")
             check(case.but(tuning_config=[hint]))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("power", [-60, 0, 30])
+def test_every_integer_is_decoded_exactly(device, bits, power):
+    q = ((torch.arange(256)[:, None] + torch.arange(248)) % 256 - 128 >> 8 - bits)[None].to(device)
+    w = quant.pack_int4(q.char()) if bits == 4 else q.char()
+    x, counts = torch.eye(256, device=device).bfloat16(), torch.tensor([256], device=device)
+    scale = (torch.rand(1, 2, 248, device=device) + 0.5).bfloat16().float() * 2.0**power
+    want = q[0] * scale[0].repeat_interleave(128, 0)
+    assert torch.equal(finalize(x, w, counts, antiquant_scale=scale).bfloat16(), want.bfloat16())
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16], ids=str)

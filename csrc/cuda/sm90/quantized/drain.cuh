@@ -43,7 +43,7 @@ class Drain {
   __device__ __forceinline__ void finish(const Tile& tile, const Sums<T, kRows> (&totals)[2]) {
     const unsigned thread = fresh_thread();
     staging_.rows[thread] = row_;
-    staging_.scale[thread] = Loop::kIntegerSums ? scale_ * integer_unit(params_.product.w.bits) : scale_;
+    staging_.scale[thread] = scale_ * Loop::unit(params_.product.w.bits);
     staging_.bias[thread] = bias_ + tile.fill;
 #pragma unroll 1
     for (int first = 0; tile.has_rows_from(first); first += Staging::kRows) {
@@ -72,7 +72,12 @@ class Drain {
   template <class Body>
   __device__ __forceinline__ void with_op(Body body) const {
     if constexpr (!Loop::kTransposed) {
-      if (epilogue_.kind == Kind::kFinalize) return body(Finalize::Op<float>(epilogue_.finalize));
+      if (epilogue_.kind == Kind::kFinalize) {
+        if (epilogue_.finalize.bias) return body(Finalize::Op<float>(epilogue_.finalize));
+        Finalize unbiased = epilogue_.finalize;
+        unbiased.bias = nullptr;  // Known to the compiler, this saves a third of the instructions.
+        return body(Finalize::Op<float>(unbiased));
+      }
     }
     with_half_type([&](auto type) {
       using T = decltype(type);

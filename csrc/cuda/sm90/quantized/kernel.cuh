@@ -8,17 +8,31 @@
 
 namespace moefuse::cuda::sm90::quantized {
 
-// Each height has a drain of its own: the assembler cannot merge the registers of instructions of different sizes.
-template <int kRows, class Loop>
-__device__ __forceinline__ void run_tile(Stages& stages, Drain<Loop>& drain, const Params& params, const Tile& tile,
-                                         int warp) {
-  typename Loop::template Totals<kRows> sums[2] = {};
+template <class Loop, class Totals>
+__device__ __forceinline__ void multiply_tile(Totals (&sums)[2], Stages& stages, const Params& params, const Tile& tile,
+                                              int warp) {
   if (params.product.w.bits == 8) {
     Loop::template multiply<8>(sums, stages, params, tile, warp);
   } else {
     Loop::template multiply<4>(sums, stages, params, tile, warp);
   }
-  drain.finish(tile, sums);
+}
+
+// Takes the lowest instruction from kRows on that covers the tile; even a tile of no rows, to keep its CTA in step with
+// the other. The sums are copied, so that one drain serves all these heights.
+template <class Loop, int kRows, class Totals>
+__device__ __forceinline__ void multiply_low_tile(Totals (&totals)[2], Stages& stages, const Params& params,
+                                                  const Tile& tile, int warp) {
+  if constexpr (kRows < kLowRows) {
+    if (tile.has_rows_from(kRows))
+      return multiply_low_tile<Loop, kRows + Loop::kRowStep>(totals, stages, params, tile, warp);
+  }
+  typename Loop::template Totals<kRows> sums[2] = {};
+  multiply_tile<Loop>(sums, stages, params, tile, warp);
+  // The assembler cannot merge the registers of instructions of different sizes, and must be kept from trying.
+  const int zero = settled(tile.group) >> 31;
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) totals[i % 2].value[i / 2] = sums[i % 2].value[i / 2] + zero;
 }
 
 template <class Loop>
@@ -28,12 +42,14 @@ __device__ __forceinline__ void consume(Shared& shared, const Params& params, co
   Drain<Loop> drain(shared, params, epilogue, warp);
   for (Tile tile = shared.queue.pop(position); !tile.done(); tile = shared.queue.pop(position)) {
     drain.begin(tile);
-    if (!tile.has_rows_from(32)) {  // Even a tile of no rows, which keeps its CTA in step with the other.
-      run_tile<32>(stages, drain, params, tile, warp);
-    } else if (Loop::kMostRows == 64 || !tile.has_rows_from(64)) {
-      run_tile<64>(stages, drain, params, tile, warp);
+    if (Loop::kMostRows > kLowRows && tile.has_rows_from(kLowRows)) {
+      typename Loop::template Totals<Loop::kMostRows> sums[2] = {};
+      multiply_tile<Loop>(sums, stages, params, tile, warp);
+      drain.finish(tile, sums);
     } else {
-      run_tile<Loop::kMostRows>(stages, drain, params, tile, warp);
+      typename Loop::template Totals<kLowRows> sums[2] = {};
+      multiply_low_tile<Loop, Loop::kRowStep>(sums, stages, params, tile, warp);
+      drain.finish(tile, sums);
     }
   }
 }

@@ -5,8 +5,6 @@
 namespace moefuse::cuda::sm90::quantized {
 namespace {
 
-int input_bytes(const QuantizedProduct& product) { return product.integer ? 1 : 2; }
-
 // Lines are as long as the block, a panel and the swizzle allow.
 WeightTile lay_out_weights(const QuantizedProduct& product, int block_depth) {
   const int bytes = (product.transposed ? block_depth : kTileColumns) * product.w.bits / 8;
@@ -24,16 +22,18 @@ int spans_in_stage(const QuantizedProduct& product, int lines) {
 
 void lay_out_stages(Params& params) {
   const QuantizedProduct& product = params.product;
-  const int depth = params.block_depth = kLineBytes / input_bytes(product);
+  params.lines = lines_in_stage(input_bytes(product), product.w.bits, product.transposed);
+  const int depth = params.block_depth = params.lines * kLineBytes / input_bytes(product);
   params.blocks = ceil_div(product.depth, depth);
   const WeightTile tile = params.weights = lay_out_weights(product, depth);
   params.next_block = product.transposed ? Spot{0, depth * product.w.bits / 8} : Spot{depth, 0};
   params.second_half = tile.pieces > 1 ? Spot{0, tile.pieces / 2 << tile.line_shift} : Spot{tile.lines / 2, 0};
   params.spans = spans_in_stage(product, tile.lines);
   params.span_width = product.transposed ? depth : kTileColumns;
+  params.one_scale_per_line = !product.w.offset && spans_are_whole_lines(product);
 
   const int factor_bytes = params.spans * params.span_width * sizeof(float);
-  params.weights_start = params.tiling.rows * kLineBytes;
+  params.weights_start = params.lines * params.tiling.rows * kLineBytes;
   params.scales_start = params.weights_start + tile.pieces * tile.piece_bytes();
   params.offsets_start = params.scales_start + factor_bytes;
   params.stage_bytes = round_up(params.offsets_start + factor_bytes, alignof(Slab));
@@ -46,7 +46,7 @@ void make_maps(Params& params) {
   if (!product.gather.index) {
     const int64_t stride = product.a.outer_stride * input_bytes(product);
     params.a = tensor_map<4>(product.a.data, 1, {int64_t{product.depth} * input_bytes(product), product.rows, 1, 1},
-                             {stride, stride, stride}, {kLineBytes, kBoxRows}, true);
+                             {stride, stride, stride}, dim3(kLineBytes, params.tiling.rows / kBoxes), true);
   }
   const int64_t bytes = ceil_div(int64_t{w.width} * w.bits, 8), panel = int64_t{1} << w.panel_shift;
   const WeightTile& tile = params.weights;
@@ -75,8 +75,8 @@ bool can_load(const QuantizedProduct& product) {
 Launch prepare(Context& context, const QuantizedProduct& product, int most_rows) {
   Params params{};
   params.product = product;
-  // With few rows, low tiles leave room for more weights in flight.
-  params.tiling = Tiling(product, product.expected_rows <= 32 ? kTileRows / 2 : most_rows, kMaxSlabs);
+  // With few rows, low tiles leave room for more weights in flight. Few groups that expect 40 get over 64.
+  params.tiling = Tiling(product, product.expected_rows <= 40 ? kLowRows : most_rows, kMaxSlabs);
   params.eviction = product.expected_rows <= kTileRows ? Eviction::kFirst : Eviction::kNormal;  // They are read once.
   lay_out_stages(params);
   make_maps(params);
@@ -86,7 +86,7 @@ Launch prepare(Context& context, const QuantizedProduct& product, int most_rows)
 }
 
 void multiply(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue) {
-  (product.integer      ? multiply_integers
+  (product.integer      ? scales_last(product) ? multiply_integers : multiply_spans
    : product.transposed ? multiply_transposed
                         : multiply_halves)(context, product, epilogue);
 }

@@ -16,10 +16,17 @@ inline bool scales_last(const QuantizedProduct& product) {
   return !product.transposed && !product.w.offset && product.w.spans == 1;
 }
 
+inline int input_bytes(const QuantizedProduct& product) { return product.integer ? 1 : 2; }
+
+inline bool spans_are_whole_lines(const QuantizedProduct& product) {
+  return product.w.spans == 1 || product.w.span * input_bytes(product) % kLineBytes == 0;
+}
+
 Launch prepare(Context& context, const QuantizedProduct& product, int most_rows);
 
 // Each has a file of its own, so that they compile side by side.
 void multiply_integers(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
+void multiply_spans(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
 void multiply_halves(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
 void multiply_transposed(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
 

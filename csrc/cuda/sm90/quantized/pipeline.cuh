@@ -1,7 +1,7 @@
 // What the warps of a CTA share: a ring of stages, the queue of tiles, and the epilogue's staging.
 //
-// A stage is one block of the depth: a 128-byte line for each of the tile's rows, the weights as they are stored, and
-// any scales and offsets. Its size depends on the mode, and so does the number of stages.
+// A stage is one block of the depth: one or two 128-byte lines for each of the tile's rows, the weights as they are
+// stored, and any scales and offsets. Its size depends on the mode, and so does the number of stages.
 #pragma once
 
 #include "common/quantized.h"
@@ -13,10 +13,16 @@ constexpr int kTileColumns = kMaxSlabs * kSlab;
 constexpr int kGroupColumns = kTileColumns / kConsumerGroups;  // Warpgroups divide the columns, and share the rows.
 constexpr int kWarpColumns = kTileColumns / kConsumerWarps;
 constexpr int kLineBytes = 128;
-constexpr int kSteps = 4;     // of wgmma along a line
-constexpr int kBoxRows = 32;  // of the input, in one copy
+constexpr int kSteps = 4;  // of wgmma along a line
+constexpr int kBoxes = 4;  // copies that bring a full tile's rows
+constexpr int kLowRows = kTileRows / 2;
 constexpr int kMostStages = 12;
 constexpr int kRingBytes = 204 * 1024;
+
+// A stage costs every warp a fixed number of instructions, which 8 KB of weights would not pay for.
+MOEFUSE_INLINE constexpr int lines_in_stage(int input_bytes, int bits, bool transposed) {
+  return input_bytes == 2 && bits == 4 && !transposed ? 2 : 1;
+}
 
 // The weights in a stage: pieces side by side, whose lines have 32, 64 or 128 bytes and TMA's swizzle for that length.
 struct WeightTile {
@@ -40,6 +46,7 @@ struct Params {
   QuantizedProduct product;
   Tiling tiling;
   int block_depth, blocks;
+  int lines;  // of each row in a stage. All first lines come before the second ones.
 
   WeightTile weights;
   Spot next_block, second_half;  // A block's weights come in two copies.
@@ -48,6 +55,7 @@ struct Params {
   // A stage has the scales of `spans` spans, `span_width` for each, and then as many offsets. Those of w as it is come
   // with the block in which their span starts. With no spans, the epilogue applies the scales.
   int spans, span_width;
+  bool one_scale_per_line;  // and column, and no offset
 
   int weights_start, scales_start, offsets_start, stage_bytes, stages;
 };
@@ -94,8 +102,9 @@ class Stages {
 
   __device__ int blocks(const Tile& tile) const { return tile.blocks > 0 ? params_.blocks : 0; }
   __device__ Barrier& full() const { return shared_.full[slot_]; }
+  __device__ Barrier& empty() const { return shared_.empty[slot_]; }
 
-  __device__ uint8_t* wait_until_empty() const { return after(shared_.empty[slot_], parity_ ^ 1); }
+  __device__ uint8_t* wait_until_empty() const { return after(empty(), parity_ ^ 1); }
   __device__ const uint8_t* wait_until_full() const { return after(full(), parity_); }
 
   __device__ void advance() {
@@ -103,8 +112,8 @@ class Stages {
     parity_ ^= slot_ == 0;
   }
 
-  __device__ void release() const {
-    if (lane_index() < kClusterSize) shared_.empty[slot_].arrive_at(lane_index());
+  static __device__ void release(Barrier& empty) {
+    if (lane_index() < kClusterSize) empty.arrive_at(lane_index());
   }
 
  private:

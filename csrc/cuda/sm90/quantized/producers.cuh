@@ -89,21 +89,24 @@ __device__ __forceinline__ void load_weights(Shared& shared, const Params& param
 }
 
 __device__ __forceinline__ void load_rows(Shared& shared, const Params& params) {
-  constexpr int kBoxBytes = kBoxRows * kLineBytes;
+  const int box_rows = params.tiling.rows / kBoxes, box_bytes = box_rows * kLineBytes;
   TileQueue::Position position;
   Stages stages(shared, params);
   for (Tile tile = shared.queue.pop(position); !tile.done(); tile = shared.queue.pop(position)) {
-    const int boxes = ceil_div(tile.row_end - tile.row0, kBoxRows);
+    const int boxes = ceil_div(tile.row_end - tile.row0, box_rows);
 #pragma unroll 1
     for (int block = 0; block < stages.blocks(tile); ++block, stages.advance()) {
       uint8_t* stage = stages.wait_until_empty();
       if (elect_one()) {
-        stages.full().expect(boxes * kBoxBytes);
+        stages.full().expect(params.lines * boxes * box_bytes);
+#pragma unroll 1
+        for (int line = 0; line < params.lines; ++line) {
 #pragma unroll
-        for (int box = 0; box < kTileRows / kBoxRows; ++box) {
-          if (box >= boxes) break;
-          load_box(stage + box * kBoxBytes, params.a, {block * kLineBytes, tile.row0 + box * kBoxRows, 0, 0},
-                   stages.full());
+          for (int box = 0; box < kBoxes; ++box) {
+            if (box >= boxes) break;
+            const int4 corner = {(block * params.lines + line) * kLineBytes, tile.row0 + box * box_rows, 0, 0};
+            load_box(stage + (line * kBoxes + box) * box_bytes, params.a, corner, stages.full());
+          }
         }
       }
       __syncwarp();
@@ -127,16 +130,21 @@ __device__ __forceinline__ void gather_rows(Shared& shared, const Params& params
     }
 #pragma unroll 1
     for (int block = 0; block < stages.blocks(tile); ++block, stages.advance()) {
-      const uint4* from = source.chunk(block * kSlab);
-      const bool exists = source.chunk_exists(block * kSlab, product.depth >> product.integer);
-      const Destination to(reinterpret_cast<Slab*>(stages.wait_until_empty())[warp], 0);
+      uint8_t* lines = stages.wait_until_empty();
+#pragma unroll 1
+      for (int line = block * params.lines; line < (block + 1) * params.lines; ++line) {
+        const uint4* from = source.chunk(line * kSlab);
+        const bool exists = source.chunk_exists(line * kSlab, product.depth >> product.integer);
+        const Destination to(reinterpret_cast<Slab*>(lines)[warp], 0);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (rows > half * kWarp) {
+        for (int half = 0; half < 2; ++half) {
+          if (rows > half * kWarp) {
 #pragma unroll
-          for (int i = 0; i < kCopies / 2; ++i)
-            copy_chunk(to[half * kCopies / 2 + i], from + offsets[half * kCopies / 2 + i], exists);
+            for (int i = 0; i < kCopies / 2; ++i)
+              copy_chunk(to[half * kCopies / 2 + i], from + offsets[half * kCopies / 2 + i], exists);
+          }
         }
+        lines += params.tiling.rows * kLineBytes;
       }
       stages.full().arrive_after_copies();
     }

@@ -1,78 +1,19 @@
 // From weights as they are stored to wgmma's register operand.
 //
-// A warp has 32 of the tile's columns, as the 16 rows of two instructions, and lane 4g + t has rows g and g + 8 of
-// each. Which column is which row is ours to choose, and is chosen so that decoding moves nothing between lanes. Each
-// reader below has `load(stage)`, and then `decode(stage, step, position in the depth)` for each step.
+// For each block, which starts at `depth`, a reader has `load(stage, depth)`, and then `decode(fragments, stage, step,
+// depth)` for each batch of steps.
 #pragma once
 
 #include "cuda/dequantize.cuh"
-#include "cuda/sm90/quantized/pipeline.cuh"
+#include "cuda/sm90/quantized/factors.cuh"
 
 namespace moefuse::cuda::sm90::quantized {
-
-// Otherwise the compiler works out every loop's and every epilogue's addresses at the start, and keeps them in
-// registers.
-__device__ __forceinline__ unsigned fresh_thread() { return settled(threadIdx.x) % kWarpgroup; }
-__device__ __forceinline__ int fresh_lane() { return fresh_thread() % kWarp; }
-
-// [instruction][row g or g + 8, + 2 * (first or second half of the step's depth)]
-struct Fragments {
-  uint32_t word[2][4];
-};
-
-// The warp's column that a lane has in row g + 8 * `lower` of an instruction.
-__device__ __forceinline__ int column_of(int bits, bool transposed, int instruction, int lower) {
-  const int g = fresh_lane() / 4;
-  return transposed  ? 16 * instruction + 8 * lower + g
-         : bits == 8 ? 16 * instruction + 2 * g + lower
-                     : 4 * g + 2 * instruction + lower;
-}
-
-// Two neighbouring columns' factors in a stage.
-struct FactorPairs {
-  float2 scales = {1, 1}, offsets = {0, 0};
-
-  __device__ FactorPairs(const Params& params, const uint8_t* stage, int index) {
-    const uint8_t* place = stage + index * sizeof(float);
-    if (params.product.w.scale) scales = *reinterpret_cast<const float2*>(place + params.scales_start);
-    if (params.product.w.offset) offsets = *reinterpret_cast<const float2*>(place + params.offsets_start);
-  }
-};
-
-// The scales and offsets of a lane's four columns, which change where a span starts.
-template <int kBits>
-struct SpanFactors {
-  float scale[2][2] = {{1, 1}, {1, 1}}, offset[2][2] = {};
-  int next;     // where the next span starts, or -1
-  int end = 0;  // of this one
-  int index;    // among the stage's spans
-
-  __device__ explicit SpanFactors(const Params& params) : next(params.spans > 0 ? 0 : -1) {}
-
-  // Call this at each step at which a span may start, and `read` if one does.
-  __device__ bool starts(int step, int depth) {
-    if (step == 0) index = 0;
-    return depth == next;
-  }
-
-  __device__ void read(const Params& params, const uint8_t* stage, int warp) {
-    const QuantizedWeights& w = params.product.w;
-    const int first = index++ * kTileColumns + warp * kWarpColumns;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const auto [scales, offsets] = FactorPairs(params, stage, first + column_of(kBits, false, i, 0));
-      scale[i][0] = scales.x, scale[i][1] = scales.y, offset[i][0] = offsets.x, offset[i][1] = offsets.y;
-    }
-    end += w.span;
-    next = end < w.height ? end : -1;
-  }
-};
 
 // For int8 inputs.
 template <int kBits>
 class IntegerWeights {
  public:
-  static constexpr int kStepDepth = 32;
+  static constexpr int kStepDepth = 32, kBlockSteps = kSteps;
 
   // A register needs four neighbouring depths, which come from two matrices. Lanes with t >= 2 take theirs in the other
   // order, so that the lines of a matrix lie in different banks.
@@ -83,7 +24,7 @@ class IntegerWeights {
     offset_ = params.weights_start + params.weights.offset(line, warp * kWarpColumns * kBits / 8);
   }
 
-  __device__ void load(const uint8_t* stage) {
+  __device__ void load(const uint8_t* stage, int) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const uint32_t address = shared_address(stage) + offset_ + (step * kStepDepth << params_.weights.line_shift);
@@ -92,7 +33,14 @@ class IntegerWeights {
     }
   }
 
-  __device__ Fragments decode(const uint8_t*, int step, int) const {
+  template <int kBatch>
+  __device__ void decode(Fragments (&fragments)[kBatch], const uint8_t*, int step, int) const {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) fragments[i] = decode_step(step + i);
+  }
+
+ private:
+  __device__ Fragments decode_step(int step) const {
     Fragments fragments;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -107,60 +55,106 @@ class IntegerWeights {
     return fragments;
   }
 
- private:
   const Params& params_;
   uint32_t even_, offset_;
   uint32_t raw_[kSteps][kBits / 4][4];
 };
 
+// Decodes to bfloat16 in two instructions. Read as a bfloat16, a byte is its unsigned value times 2^-133, so that one
+// fused multiply-add takes off the bias and scales, with a single rounding. No bfloat16 is as large as 2^133, hence the
+// results count in units of kUnit, and scales must be less than 2^32.
+struct SubnormalDecoder {
+  static constexpr float kUnit = 0x1p37f;
+
+  // What a scale must be multiplied by.
+  static __device__ constexpr float multiplier(bool high_half) { return high_half ? 0x1p92f : 0x1p96f; }
+
+  // The integers are in the low bytes of the word's halves. `shift` is the lowest integer times its scale, in units.
+  template <int kBits>
+  static __device__ __forceinline__ uint32_t decode(uint32_t word, bool high_half, uint32_t scale, uint32_t shift) {
+    constexpr uint32_t kSign = 0x00010001 << (kBits - 1), kAll = 2 * kSign - 0x00010001;
+    word = mask_and_flip(word, kAll << 4 * high_half, kSign << 4 * high_half);
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(word) : "r"(scale), "r"(shift));
+    return word;
+  }
+};
+
+// What 1 in a weight that HalfWeights has decoded is worth.
+template <class T>
+constexpr float kHalfUnit = std::is_same_v<T, BFloat16> ? SubnormalDecoder::kUnit : 1;
+
 // For 16-bit inputs.
 template <class T, int kBits>
 class HalfWeights {
  public:
-  static constexpr int kStepDepth = 16;
+  static constexpr int kStepDepth = 16, kBlockSteps = kSteps * lines_in_stage(sizeof(T), kBits, false);
 
   __device__ HalfWeights(const Params& params, const Tile&, int warp) : params_(params), warp_(warp), factors_(params) {
     const int line = fresh_lane() % kLoadDepth, byte = warp * kWarpColumns * kBits / 8 + fresh_lane() / kLoadDepth * 16;
     offset_ = params.weights_start + params.weights.offset(line, byte);
-    round_factors();
+    is_quick() ? round_factors<true>() : round_factors<false>();
   }
 
-  __device__ void load(const uint8_t* stage) {
+  __device__ void load(const uint8_t* stage, int depth) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       load_matrices<true>(raw_[i], shared_address(stage) + offset_ + (i * kLoadDepth << params_.weights.line_shift));
     }
+    if (factors_.starts(0, depth)) is_quick() ? read_factors<true>(stage) : read_factors<false>(stage);
   }
 
-  __device__ Fragments decode(const uint8_t* stage, int step, int depth) {
-    if (step * kStepDepth % kSpanMultiple == 0 && factors_.starts(step, depth)) {
-      factors_.read(params_, stage, warp_);
-      round_factors();
-    }
-    Fragments fragments;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int lower = j % 2, half = j / 2;
-        const uint32_t word = kBits == 8 ? raw_[step % kLoads][2 * i + half] >> 8 * lower
-                                         : raw_[step / 2][step % 2 * 2 + half] >> 4 * (2 * i + lower);
-        fragments.word[i][j] = dequantize<T, kBits>(word, scale_[i][lower], shift_[i][lower]);
-      }
-    }
-    return fragments;
+  __device__ void decode(Fragments (&fragments)[kSteps], const uint8_t* stage, int first, int depth) {
+    is_quick() ? decode_line<true>(fragments, stage, first, depth) : decode_line<false>(fragments, stage, first, depth);
   }
 
  private:
-  static constexpr int kLoadDepth = 128 / kBits, kLoads = kSteps * kStepDepth / kLoadDepth;
+  static constexpr int kLoadDepth = 128 / kBits, kLoads = kBlockSteps * kStepDepth / kLoadDepth;
 
+  __device__ bool is_quick() const { return std::is_same_v<T, BFloat16> && params_.one_scale_per_line; }
+
+  template <bool kQuick>
+  __device__ void read_factors(const uint8_t* stage) {
+    factors_.template read<kQuick>(params_, stage, warp_);
+    round_factors<kQuick>();
+  }
+
+  template <bool kQuick>
   __device__ void round_factors() {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float scale = factors_.scale[i / 2][i % 2], shift = scale * factors_.offset[i / 2][i % 2];
+      const float plain = factors_.scale[i / 2][i % 2];
+      const float scale = plain * (kQuick ? SubnormalDecoder::multiplier(kBits == 4 && i % 2) : 1 / kHalfUnit<T>);
+      const float shift = kQuick ? plain * (-(1 << (kBits - 1)) / kHalfUnit<T>) : scale * factors_.offset[i / 2][i % 2];
       scale_[i / 2][i % 2] = narrow_pair<T>(scale, scale);
       shift_[i / 2][i % 2] = narrow_pair<T>(shift, shift);
     }
+  }
+
+  template <bool kQuick>
+  __device__ void decode_line(Fragments (&fragments)[kSteps], const uint8_t* stage, int first, int depth) {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      const int step = first + i;
+      const bool may_start = step > 0 && (kQuick ? i == 0 : i * kStepDepth % kSpanMultiple == 0);
+      if (may_start && factors_.starts(step, depth + step * kStepDepth)) read_factors<kQuick>(stage);
+      fragments[i] = decode_step<kQuick>(step);
+    }
+  }
+
+  template <bool kQuick>
+  __device__ Fragments decode_step(int step) const {
+    Fragments fragments;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const int i = j / 4, lower = j % 2, half = j / 2 % 2;
+      const bool high = kBits == 4 && lower;  // half of its byte
+      const uint32_t bytes =
+          kBits == 8 ? raw_[step % kLoads][2 * i + half] >> 8 * lower : raw_[step / 2][step % 2 * 2 + half] >> 8 * i;
+      const uint32_t scale = scale_[i][lower], shift = shift_[i][lower];
+      fragments.word[i][j % 4] = kQuick ? SubnormalDecoder::decode<kBits>(bytes, high, scale, shift)
+                                        : dequantize<T, kBits>(bytes >> 4 * high, scale, shift);
+    }
+    return fragments;
   }
 
   const Params& params_;
@@ -176,7 +170,7 @@ class HalfWeights {
 template <class T, int kBits>
 class TransposedWeights {
  public:
-  static constexpr int kStepDepth = 16;
+  static constexpr int kStepDepth = 16, kBlockSteps = kSteps;
 
   __device__ TransposedWeights(const Params& params, const Tile& tile, int warp) : params_(params) {
     const unsigned span = params.product.w.span,
@@ -189,10 +183,9 @@ class TransposedWeights {
     }
   }
 
-  __device__ void load(const uint8_t*) {}
+  __device__ void load(const uint8_t*, int) {}
 
-  __device__ Fragments decode(const uint8_t* stage, int step, int) const {
-    Fragments fragments;
+  __device__ void decode(Fragments (&fragments)[1], const uint8_t* stage, int step, int) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int column = step * kStepDepth + 8 * half, byte = column * kBits / 8;
@@ -203,11 +196,10 @@ class TransposedWeights {
       for (int i = 0; i < 4; ++i) {
         const uint8_t* line = stage + offset_[byte / 16] + (8 * i << params_.weights.line_shift);
         const uint32_t pair = *reinterpret_cast<const Pair*>(line + byte % 16);
-        fragments.word[i / 2][i % 2 + 2 * half] =
+        fragments[0].word[i / 2][i % 2 + 2 * half] =
             dequantize<T, kBits>(kBits == 8 ? __byte_perm(pair, 0, 0x4140) : pair * 0x1001, scale, shift);
       }
     }
-    return fragments;
   }
 
  private:

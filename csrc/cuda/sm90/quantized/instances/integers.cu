@@ -3,8 +3,7 @@
 namespace moefuse::cuda::sm90::quantized {
 
 void multiply_integers(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue) {
-  if (scales_last(product)) return launch_loop<WholeDepth<int8_t>>(context, product, epilogue);
-  launch_loop<SpanBySpan>(context, product, epilogue);
+  launch_loop<WholeDepth<int8_t>>(context, product, epilogue);
 }
 
 }  // namespace moefuse::cuda::sm90::quantized
