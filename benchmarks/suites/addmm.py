@@ -71,7 +71,7 @@ def measure(update: Update, options: Options) -> dict[str, Record]:
 
 SUITE = Suite(
     summary="Grouped products that are scaled and added to a source",
-    cases=updates_of(SHAPES),
+    cases=updates_of({"deepseek": Layer(4096, 7168, 2048, 32, 8), **SHAPES}),
     toy_cases=updates_of({"toy": TOY}),
     contenders=("moefuse", "composed"),
     columns=(TIME, RATE, Column("speed", "times composed", ".2f"), ERROR),
