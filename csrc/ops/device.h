@@ -28,6 +28,14 @@ class Device {
     cpu::run(step...);
   }
 
+  // For a step that the CPU does not have.
+  template <class Step>
+  void run_on_gpu([[maybe_unused]] const Step& step) {
+#ifdef MOEFUSE_WITH_CUDA
+    step.run(context_.value());
+#endif
+  }
+
   // A result wider than the operands is not rounded on its way, which is the other epilogue's job.
   void run(const Product& product, const Store& store) {
     store.out.data.dtype == product.dtype ? run<Product, Store>(product, store) : run(product, Addmm{store.out});

@@ -1,6 +1,8 @@
 // The experts layer, forward: sort, up projection with its activation, down projection, combine.
 #include <tuple>
 
+#include "common/overrides.h"
+#include "cuda/few_tokens/layer.h"
 #include "ops/adapter.h"
 #include "ops/device.h"
 #include "ops/layer.h"
@@ -45,6 +47,33 @@ Tensor project_down(Device& device, const Layer& layer, const LayerArguments& ar
   return rows;
 }
 
+bool has_few_tokens(const Layer& layer, const LayerArguments& arguments) {
+  using cuda::FewTokens;
+  const auto is_whole_strips = [](int width) { return width > 0 && width % FewTokens::kStrip == 0; };
+  return !arguments.x.is_cpu() && size_of(dtype_of(layer.type)) == 2 && overrides().slabs == 0 &&
+         layer.tokens <= FewTokens::kMostTokens && within(layer.slots() - 1, FewTokens::kMostSlots) &&
+         layer.experts > 0 && is_whole_strips(layer.width) && is_whole_strips(layer.hidden.units) &&
+         !is_transposed(arguments.gate_up) && !is_transposed(arguments.down) && !arguments.gate_up_lora.a &&
+         !arguments.down_lora.a;
+}
+
+void run_few_tokens(Device& device, const Layer& layer, const LayerArguments& arguments, const Sort& sort,
+                    const Combine& combine) {
+  const ScalarType type = layer.type;
+  const Tensor x = as_rows(arguments.x, type), act = empty(x, {layer.slots(), layer.hidden.units}, type);
+  const Tensor gate_up = as_matrices(arguments.gate_up, type), down = as_matrices(arguments.down, type);
+  const OptionalTensor up_bias = as_dense(arguments.gate_up_bias, type),
+                       down_bias = as_dense(arguments.down_bias, type);
+  device.run_on_gpu(
+      cuda::FewTokens{dtype_of(type),
+                      sort,
+                      layer.hidden,
+                      {keeping_rows(x), keeping_rows(gate_up), layer.width, layer.hidden.width(), data_of(up_bias)},
+                      {keeping_rows(act), keeping_rows(down), layer.hidden.units, layer.width, data_of(down_bias)},
+                      act.data_ptr(),
+                      combine});
+}
+
 // Returns the output, and for backward h, the plan and x A^T of gate_up's adapter. h has no rows unless `keep_h`.
 std::tuple<Tensor, Tensor, Tensor, Tensor> experts(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up,
                                                    Tensor down, OptionalTensor gate_up_bias, OptionalTensor down_bias,
@@ -70,16 +99,25 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> experts(Tensor x, Tensor expert_ids, 
   shared = as_dense(shared);
   const Tensor plan_data = empty(x, {layer.plan_size()}, ScalarType::Int);
   const Plan plan = layer.plan_in(plan_data);
-  device.run(Sort{indices(ids), plan});
-
-  const Forecast forecast = {indices(ids), layer.slots() <= layer.experts ? layer.slots() : 0};
+  const Sort sort = {indices(ids), plan};
   const Tensor h = empty(x, {keep_h ? layer.slots() : 0, layer.hidden.width()}, layer.type);
+  const auto combine = [&](Floats rows, const Tensor& out) {
+    return Combine{plan, layer.width, rows, floats(out), floats(weights), floats(shared), shared_weight};
+  };
+  if (!keep_h && has_few_tokens(layer, arguments)) {
+    const Tensor out = empty(x, sizes_of(x), layer.type);
+    run_few_tokens(device, layer, arguments, sort, combine({}, out));
+    return {out, h, plan_data, empty(x, {layer.slots(), 0}, layer.type)};
+  }
+
+  device.run(sort);
+  const Forecast forecast = {indices(ids), layer.slots() <= layer.experts ? layer.slots() : 0};
   OptionalTensor thin;
   const Tensor rows =
       project_down(device, layer, arguments, plan, forecast,
                    project_up(device, layer, arguments, plan, forecast, keep_h ? h.data_ptr() : nullptr, thin));
   const Tensor out = empty(x, sizes_of(x), layer.type);
-  device.run(Combine{plan, layer.width, floats(rows), floats(out), floats(weights), floats(shared), shared_weight});
+  device.run(combine(floats(rows), out));
   return {out, h, plan_data, *thin};
 }
 

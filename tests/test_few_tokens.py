@@ -1,0 +1,80 @@
+"""The layer's two kernels for up to 8 tokens and 64 slots, which a call without gradients takes on a GPU.
+
+A warp walks the depth in blocks of 128 through a ring of 3 to 8 stages, which runs on from one expert to the next.
+"""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.profiler import ProfilerActivity, profile
+
+from support import GATED, HALF_TYPES, LAYOUTS, UNGATED, assert_close, assert_identical, experts_case
+
+
+def check(case):
+    """Right, and the same to the bit as the result that training gets from the general kernels."""
+    got = case.forward()
+    assert_close(got, case.exact()["result"], case.tolerance)
+    assert_identical({"result": got}, {"result": case.training().forward().detach()})
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "k", "experts", "hidden", "inner"),
+    [(1, 1, 1, 16, 16), (1, 8, 64, 1424, 272), (3, 5, 4, 144, 1168), (8, 8, 100, 272, 400), (2, 32, 3, 128, 256)],
+)
+def test_edge_sizes(cuda, dtype, tokens, k, experts, hidden, inner):
+    check(experts_case(cuda, dtype, tokens=tokens, k=k, experts=experts, hidden=hidden, inner=inner, extras=True))
+
+
+@pytest.mark.parametrize("activation", GATED + UNGATED)
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_activations(cuda, activation, interleaved):
+    options = {"activation": activation, "interleaved": interleaved, "limit": 1.5 if activation in GATED else None}
+    check(experts_case(cuda, tokens=5, k=3, hidden=80, inner=48, extras=True, **options))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_skipped_slots_may_have_any_weight(cuda, dtype):
+    case = experts_case(cuda, dtype, tokens=4, k=3, hidden=64, inner=32, extras=True)
+    ids = torch.tensor([[0, -1, 5], [2**40, -(2**40), 7], [4, 4, 4], [1, 2**32, 0]], device=cuda)
+    case = case.but(expert_ids=ids)
+    check(case)
+    poisoned = case.but(expert_weights=case["expert_weights"].masked_fill((ids < 0) | (ids > 4), torch.nan))
+    assert torch.equal(poisoned.forward(), case.forward())
+    assert not case.but(expert_ids=torch.full_like(ids, -1), shared=None).forward().any()
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if "expanded" not in name])
+def test_layouts(cuda, layout):
+    check(experts_case(cuda, tokens=6, hidden=96, inner=160, extras=True).map(LAYOUTS[layout]))
+
+
+def test_the_plan_is_that_of_the_sort(cuda):
+    case = experts_case(cuda, tokens=7, k=9, experts=300, hidden=32, inner=16)
+    ids = case["expert_ids"] % 40 * 9 - 18
+    tensors = (case["x"], ids, case["expert_weights"], case["gate_up"], case["down"], *[None] * 7)
+    few, sorted_ = (
+        torch.ops.moefuse._experts(*tensors, "swiglu", False, None, 1.0, 1.0, None, keep_h)[2]
+        for keep_h in (False, True)
+    )
+    assert torch.equal(few, sorted_)
+
+
+def test_it_takes_two_kernels(cuda):
+    case = experts_case(cuda, tokens=8, k=8, hidden=64, inner=32)
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        case.forward()
+        torch.cuda.synchronize()
+    assert sum(event.count for event in trace.key_averages() if "moefuse" in event.key) == 2
+
+
+@given(data=st.data())
+def test_random_sizes(cuda, data):
+    widths = st.integers(2, 70).map(lambda strips: 16 * strips)
+    sizes = {"tokens": st.integers(1, 8), "k": st.integers(1, 8), "experts": st.integers(1, 12)}
+    torch.manual_seed(0)
+    check(experts_case(cuda, **data.draw(st.fixed_dictionaries(sizes | {"hidden": widths, "inner": widths}))))
