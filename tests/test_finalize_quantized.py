@@ -68,6 +68,18 @@ def test_an_output_of_several_stripes(cuda, dtype):
 
 
 @pytest.mark.memcheck
+@pytest.mark.alone
+def test_tiles_arrive_intact_under_a_flood_of_atomics(cuda):
+    """Quick tiles onto a large output keep a multiprocessor's loads queued behind its additions."""
+    like = {"device": cuda, "dtype": torch.int8}
+    x, w = torch.randint(-2, 3, (32768, 2048), **like), torch.randint(-2, 3, (32, 2048, 7168), **like)
+    counts = torch.randint(32, (len(x),), device=cuda).bincount()
+    routing = {"row_index": torch.randint(4096, (len(x),), device=cuda), "output_bs": 4096}
+    want = moefuse.reference.grouped_matmul_finalize_routing(x, w, counts, **routing)  # These sums are exact.
+    w = quant.prepack(w)
+    assert not sum((finalize(x, w, counts, **routing) != want).any() for _ in range(300))
+
+
 @modes
 def test_the_portable_kernel(cuda, force, dtype, bits):
     force(portable=True)
