@@ -103,6 +103,16 @@ def _autocast(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.to(cast_type(tensor, autocast)) if isinstance(tensor, Tensor) else tensor for tensor in tensors]
 
 
+def _call(primitive: Primitive, *arguments: object) -> Any:
+    """Eager calls go around the wrapper of `register_autograd`, which takes longer than a small batch's kernel."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return primitive(*arguments)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        return _BlockSparseMatmul.apply(*arguments) if primitive is _matmul else primitive(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return primitive(*arguments)
+
+
 def _multiply(
     x: Tensor,
     w: Tensor,
@@ -114,20 +124,8 @@ def _multiply(
     bias: Any = None,
 ) -> Tensor:
     x, w, bias = _autocast([x, w, bias])
-    arguments = x, w, gate, bias, tables, sizes, feature_axis, False
-    y: Tensor
-    if _may_need_autograd(x, w, gate, bias):
-        y = _matmul(*arguments)
-    else:  # Autograd's wrapper would come to the same, but in more time than a small batch's kernel takes.
-        with torch._C._AutoDispatchBelowAutograd():
-            y = _matmul(*arguments)
+    y: Tensor = _call(_matmul, x, w, gate, bias, tables, sizes, feature_axis, False)
     return y
-
-
-def _may_need_autograd(*arguments: object) -> bool:
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return True
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
 
 
 def _weight_grad(
@@ -229,13 +227,23 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     layout = tables, ctx.sizes, ctx.feature_axis
     d_x = d_w = d_gate = d_bias = None
     if needs_x:
-        d_x = _matmul(grad, w, gate, None, *layout, not ctx.transposed)
+        d_x = _call(_matmul, grad, w, gate, None, *layout, not ctx.transposed)
     if needs_w or needs_gate:
         rows, columns = (grad, x) if ctx.transposed else (x, grad)
-        d_w, d_gate = _grads([rows], [columns], w if needs_gate else None, gate, *layout, 1.0, needs_w)
+        d_w, d_gate = _call(_grads, [rows], [columns], w if needs_gate else None, gate, *layout, 1.0, needs_w)
     if needs_bias:
         d_bias = grad.sum(1) if ctx.feature_axis == 0 else grad.sum_to_size(grad.shape[-1])
     return d_x, d_w if needs_w else None, d_gate if needs_gate else None, d_bias, None, None, None, None
+
+
+class _BlockSparseMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        y = _call(_matmul, *arguments)
+        _remember(ctx, arguments, y)
+        return y
+
+    backward = staticmethod(_differentiate)  # type: ignore[assignment]
 
 
 def _remember_steps(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
