@@ -160,7 +160,7 @@ def test_the_sparse_suite(run):
 
 def test_the_break_even_density_lies_between_the_nearest_two(module):
     break_even = module("suites.sparse").break_even
-    assert break_even({0.1: 5, 0.2: 2, 0.6: 0.4, 1: 0.1}) == pytest.approx(0.3)
+    assert break_even({0.02: 0.9, 0.1: 5, 0.2: 2, 0.6: 0.4, 1: 0.1}) == pytest.approx(0.3)
     assert break_even({0.5: 3, 1: 1.1}) == 1
 
 

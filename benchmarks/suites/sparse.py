@@ -9,7 +9,6 @@
 Every contender is timed in a CUDA graph. `--contenders moefuse dense` leaves out BSR, whose tuning takes longest.
 """
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -158,12 +157,13 @@ def timed(enter: Callable[[str], Entry], names: Sequence[str], options: Options)
 
 
 def break_even(speeds: Mapping[float, float]) -> float:
-    """The density at which the time, taken as linear between the densities, first passes that of dense."""
+    """The density at which the time, taken as linear between the densities, last equals that of dense."""
     times = [(0.0, 0.0), *((density, 1 / speed) for density, speed in speeds.items())]
-    for (low, low_time), (high, high_time) in itertools.pairwise(times):
-        if high_time > 1:
-            return low + (high - low) * (1 - low_time) / (high_time - low_time)
-    return times[-1][0]
+    last = max(index for index, (_, time) in enumerate(times) if time <= 1)
+    if last + 1 == len(times):
+        return times[last][0]
+    (low, low_time), (high, high_time) = times[last : last + 2]
+    return low + (high - low) * (1 - low_time) / (high_time - low_time)
 
 
 def sweep(case: Product, options: Options) -> dict[str, Record]:
