@@ -14,8 +14,8 @@ import torch
 from manual import bare_signature, parse_signature
 
 PINS = Path(__file__).parent / "fixtures" / "interface.txt"
-MODULES = ["", ".compat", ".distributed", ".integrations.peft", ".integrations.transformers", ".layouts", ".lora"]
-MODULES += [".nn", ".quant", ".reference"]
+MODULES = ["", ".compat", ".distributed", ".integrations.peft", ".integrations.transformers", ".jit", ".layouts"]
+MODULES += [".lora", ".nn", ".quant", ".reference"]
 
 
 def public_callables():
@@ -24,7 +24,8 @@ def public_callables():
         for name in getattr(module, "__all__", own):
             if name.startswith("_") or not callable(value := getattr(module, name)):
                 continue
-            yield f"{module.__name__}.{name}", value
+            if not (inspect.isclass(value) and issubclass(value, Exception)):  # Exceptions have no signature.
+                yield f"{module.__name__}.{name}", value
             for member in vars(value) if inspect.isclass(value) else ():
                 if not member.startswith("_") and callable(getattr(value, member)):
                     yield f"{module.__name__}.{name}.{member}", getattr(value, member)
