@@ -20,6 +20,19 @@ CALLS = [
     if not (name.endswith("a16") and dtype == torch.float32)
 ]
 
+LABELS = {
+    "lora": "`moe_experts` with adapters",
+    **{f"ragged_{axis}": f"`grouped_mm`, {axis.upper()} split" for axis in "mkn"},
+    "batched": "`grouped_mm`, batched",
+    "addmm": "`grouped_addmm`",
+    "finalize": "`grouped_matmul_finalize_routing`",
+    "finalize_w8a16": "the finalising product, W8A16",
+    "finalize_w4a16": "the finalising product, W4A16",
+    "quantized_experts": "`QuantizedExperts`, int4",
+    "sparse": "`block_sparse_matmul`",
+    "sparse_first": "`block_sparse_matmul`, features first",
+}
+
 
 def eager_addmm(source, mat_a, mat_b, offs, alpha, beta):
     """The reference multiplies in fp32 whatever the type, and this in the operands' own."""
@@ -59,7 +72,8 @@ def print_table(device):
     print("| Operator | bf16 result | gradient | fp16 result | gradient | fp32 result | gradient |")
     print("|---" * 7 + "|")
     for name in [*OPERATORS, *QUANTIZED]:
-        print(f"| {name} | {' | '.join(cell(name, dtype) or '|' for dtype in FLOAT_TYPES)} |")
+        label = LABELS.get(name, f"`{name}`")
+        print(f"| {label} | {' | '.join(cell(name, dtype) or '|' for dtype in FLOAT_TYPES)} |", flush=True)
 
 
 if __name__ == "__main__":
