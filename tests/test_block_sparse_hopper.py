@@ -1,4 +1,4 @@
-"""The wgmma kernels for blocks of 32 and more. Forcing a tile width sends even the smallest batch to them."""
+"""The wgmma kernels for blocks of 64 and 128. Forcing a tile width sends even the smallest batch to them."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ import moefuse
 from support import HALF_TYPES, LAYOUTS, TOLERANCE, assert_close, assert_identical
 from support_sparse import random_gate, random_mask, sparse_case, time_steps
 
-SIZES = pytest.mark.parametrize("size", [32, 64, 128])
+SIZES = pytest.mark.parametrize("size", [64, 128])
 AXES = pytest.mark.parametrize("axis", [-1, 0])
 WIDTHS = pytest.mark.parametrize("slabs", [2, 4], ids=["narrow", "wide"])
 LIKE = {"device": "cuda", "dtype": torch.bfloat16}
@@ -50,10 +50,9 @@ def test_batches_that_end_anywhere_in_a_tile(force, size, axis, slabs, samples):
 
 @SIZES
 @AXES
-@pytest.mark.parametrize("layout", ["padded", "first_axis_expanded"])
-def test_views(size, axis, layout):
+def test_neighbours_of_a_view_stay_out(size, axis):
     case = sparse_case("cuda", size=size, samples=200, axis=axis, bias=False)
-    case.map(LAYOUTS[layout], "x", "grad").check(train=["x", "w"])
+    case.map(LAYOUTS["padded"], "x", "grad").check(train=["x", "w"])
 
 
 @SIZES

@@ -9,12 +9,12 @@ namespace moefuse::cuda::sm90::block_sparse {
 
 constexpr int kElementBytes = 2;
 
-// One layer, from which TMA copies 64 samples of `width` features, with zeros past the last sample.
-inline CUtensorMap map_of(const Features& array, int samples, int features, int width) {
+// One layer, from which TMA copies slabs, with zeros past the last sample.
+inline CUtensorMap map_of(const Features& array, int samples, int features) {
   const bool by_samples = array.lies_by_samples();
   const int64_t stride = (by_samples ? array.sample_stride : array.feature_stride) * kElementBytes;
   return tensor_map<3>(array.data, kElementBytes, {by_samples ? features : samples, by_samples ? samples : features, 1},
-                       {stride, stride}, by_samples ? dim3(width, kSlab) : dim3(kSlab, width), true);
+                       {stride, stride}, {kSlab, kSlab}, true);
 }
 
 template <class Body>

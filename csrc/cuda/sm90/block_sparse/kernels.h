@@ -1,4 +1,4 @@
-// Block-sparse products by wgmma, for blocks of 32 and more in bf16 or fp16.
+// Block-sparse products by wgmma, for blocks of 64 and 128 in bf16 or fp16.
 #pragma once
 
 #include "common/block_sparse.h"

@@ -18,8 +18,8 @@ bool is_worthwhile(const SparseProduct& product, int multiprocessors) {
   const BlockLines& lines = product.lines();
   const int size = product.plan.size;
   const double density = product.plan.blocks / (1.0 * lines.count * lines.length);
-  const double steps = (1 - std::pow(1 - density, kStripWidth / size)) * lines.length * size / part_width(size);
-  const double turns = std::max(1.0 * lines.count * size / kStripWidth * kClusterSize / multiprocessors, 1.0);
+  const double steps = (1 - std::pow(1 - density, kTileRows / size)) * lines.length * size / kSlab;
+  const double turns = std::max(1.0 * lines.count * size / kTileRows * kClusterSize / multiprocessors, 1.0);
   return 1.0 * product.plan.blocks * size * size * product.samples / (kGeneralRate * multiprocessors) >
          kLaunch + turns * steps;
 }
@@ -32,18 +32,10 @@ int choose_slabs(int strips, int samples, int multiprocessors) {
   return has_room ? kMaxSlabs / 2 : kMaxSlabs;
 }
 
-// Narrow parts have the samples on wgmma's M axis, and wide ones the features.
-Store store_of(const SparseProduct& product, int features) {
-  const Floats data = {const_cast<void*>(product.y.data), product.dtype};
-  const int by_sample = product.y.sample_stride, by_feature = product.y.feature_stride;
-  if (product.plan.size == kNarrow) return {{data, 0, by_sample, by_feature, features}};
-  return {{data, 0, by_feature, by_sample, product.samples}};
-}
-
 CUtensorMap map_of_blocks(const void* w, const BlockPlan& plan) {
   const int64_t size = plan.size;
   return tensor_map<3>(w, kElementBytes, {size, size, plan.blocks}, {size * kElementBytes, size * size * kElementBytes},
-                       dim3(part_width(size), part_width(size)), true);
+                       {kSlab, kSlab}, true);
 }
 
 }  // namespace
@@ -51,7 +43,7 @@ CUtensorMap map_of_blocks(const void* w, const BlockPlan& plan) {
 bool try_run(Context& context, const SparseProduct& product) {
   const BlockPlan& plan = product.plan;
   const Features& y = product.y;
-  if (size_of(product.dtype) != kElementBytes || plan.size < kNarrow || plan.blocks == 0) return false;
+  if (size_of(product.dtype) != kElementBytes || plan.size < kSlab || plan.blocks == 0) return false;
   const int multiprocessors = context.gpu().multiprocessors;
   if (!overrides().slabs && !is_worthwhile(product, multiprocessors)) return false;
   if (std::max(y.sample_stride, y.feature_stride) >= kShiftableStride) {
@@ -62,10 +54,11 @@ bool try_run(Context& context, const SparseProduct& product) {
   const int inputs = product.lines().length * plan.size;
   ProductParams params{};
   params.strips = list_strips(context, product);
-  params.x = map_of(product.x, product.samples, inputs, part_width(plan.size));
+  params.x = map_of(product.x, product.samples, inputs);
   params.w = map_of_blocks(product.gate ? params.strips.gated : product.w, plan);
   params.features = product.lines().count * plan.size;
-  params.store = store_of(product, params.features);
+  params.y = {
+      {{const_cast<void*>(y.data), product.dtype}, 0, int(y.feature_stride), int(y.sample_stride), product.samples}};
   params.bias = product.bias;
   params.size = plan.size;
   params.samples = product.samples;
@@ -78,13 +71,8 @@ bool try_run(Context& context, const SparseProduct& product) {
   with_half_type(product.dtype, [&](auto type) {
     with_major(product.transposed, [&](auto w) {
       with_major(product.x.lies_by_samples(), [&](auto x) {
-        using T = decltype(type);
-        constexpr Major kW = decltype(w)::value, kX = decltype(x)::value;
-        if (plan.size == kNarrow) {
-          launch(context, {grid, kThreads, sizeof(ProductShared<kNarrow>)}, sparse_product<T, kNarrow, kW, kX>, params);
-        } else {
-          launch(context, {grid, kThreads, sizeof(ProductShared<kSlab>)}, sparse_product<T, kSlab, kW, kX>, params);
-        }
+        launch(context, {grid, kThreads, sizeof(ProductShared)},
+               sparse_product<decltype(type), decltype(w)::value, decltype(x)::value>, params);
       });
     });
   });

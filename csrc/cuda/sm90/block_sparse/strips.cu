@@ -8,8 +8,7 @@ namespace {
 
 using cuda::block_sparse::GateScale;
 
-constexpr int kListThreads = kMostParts * kWarp;
-constexpr int kGatedPacks = 4, kGatedByCta = kGatedPacks * kListThreads * kChunk;
+constexpr int kListThreads = 4 * kWarp;
 
 struct Entries {
   int begin, end;
@@ -23,7 +22,7 @@ struct Entries {
 };
 
 __device__ Entries entries_of(const SparseProduct& product, int strip) {
-  const int lines = kStripWidth / product.plan.size;
+  const int lines = kTileRows / product.plan.size;
   return Entries{0, product.plan.blocks}.of_lines(product.lines(), strip * lines, lines);
 }
 
@@ -38,34 +37,31 @@ __device__ int count_longer(const SparseProduct& product, const Strips& strips, 
   return longer;
 }
 
-// A warp looks after each part. It scatters the line's open blocks over a window of steps, of which a thread has one.
+// Half of the threads look after each warpgroup's line. They scatter its open blocks over a window of steps, of which
+// a thread then has one.
 __device__ void list_steps(const SparseProduct& product, const Strips& strips, int index) {
-  __shared__ int window[kMostParts][kListThreads];
+  constexpr int kTeam = kListThreads / kConsumerGroups;
+  __shared__ int window[kConsumerGroups][kListThreads];
   const BlockLines& lines = product.lines();
-  const int size = product.plan.size, width = part_width(size), part = threadIdx.x / kWarp;
+  const int size = product.plan.size, group = threadIdx.x / kTeam;
   const Entries all = entries_of(product, index);
-  const Entries own = all.of_lines(lines, (index * kStripWidth + part * width) / size, part * width < kStripWidth);
+  const Entries own = all.of_lines(lines, (index * kTileRows + group * kSlab) / size, 1);
   const int rank = count_longer(product, strips, all.count(), index);
 
-  Strip strip = {index * kStripWidth, all.begin * (size / width)};
-  for (int first = 0; first < lines.length; first += kListThreads * width / size) {
-    for (int i = lane_index(); i < kListThreads; i += kWarp) window[part][i] = -1;
-    __syncwarp();
-    for (int i = own.begin + lane_index(); i < own.end; i += kWarp) {
+  Strip strip = {index * kTileRows, all.begin * (size / kSlab)};
+  for (int first = 0; first < lines.length; first += kListThreads * kSlab / size) {
+    for (auto& blocks : window) blocks[threadIdx.x] = -1;
+    __syncthreads();
+    for (int i = own.begin + threadIdx.x % kTeam; i < own.end; i += kTeam) {
       const auto [position, block] = lines.entries[i];
       if (position < first || position >= min(first + kListThreads, lines.length)) continue;
       if (!within(block, product.plan.blocks)) continue;
-      if (!product.gate || static_cast<const float*>(product.gate)[block] != 0) window[part][position - first] = block;
+      if (!product.gate || static_cast<const float*>(product.gate)[block] != 0) window[group][position - first] = block;
     }
     __syncthreads();
-    Step step = {int(first * size + threadIdx.x * width)};
-    bool needed = false;
-#pragma unroll
-    for (int i = 0; i < kMostParts; ++i) {
-      step.block[i] = window[i][threadIdx.x * width / size];
-      needed |= step.block[i] >= 0;
-    }
-    append_if(needed, step, strips.steps + strip.first_step, strip.steps);
+    const int slab = threadIdx.x, place = slab * kSlab / size;
+    const Step step = {first * size + slab * kSlab, {window[0][place], window[1][place]}};
+    append_if(step.block[0] >= 0 || step.block[1] >= 0, step, strips.steps + strip.first_step, strip.steps);
   }
   if (threadIdx.x == 0) strips.strips[rank] = strip;
 }
@@ -75,23 +71,23 @@ __device__ void summarize(const SparseProduct& product, const Strips& strips, fl
   if (threadIdx.x == 0) *strips.summary = {0, heavy, 1 / factor};
 }
 
-// wgmma cannot scale an operand that lies in shared memory. A warp's weights lie in one block.
+// wgmma cannot scale an operand that lies in shared memory. Each CTA takes a slab's worth of w.
 template <class T>
 __device__ void apply_gate(const SparseProduct& product, float factor, void* gated, int piece) {
-  const int64_t first =
-      int64_t{piece} * kGatedByCta + (threadIdx.x / kWarp * kGatedPacks * kWarp + lane_index()) * kChunk;
-  const int block = first >> 2 * (__ffs(product.plan.size) - 1);
-  const float gate = block < product.plan.blocks ? static_cast<const float*>(product.gate)[block] : 0;
+  constexpr int kPacks = kSlab * kSlab / kChunk / kListThreads;
+  const int slabs = product.plan.size / kSlab;
+  const int64_t first = int64_t{piece} * kSlab * kSlab + threadIdx.x * kChunk;
+  const float gate = static_cast<const float*>(product.gate)[piece / (slabs * slabs)];
   if (gate == 0) return;
-  Pack<T, kChunk> packs[kGatedPacks];
+  Pack<T, kChunk> packs[kPacks];
 #pragma unroll
-  for (int i = 0; i < kGatedPacks; ++i) packs[i] = load<T, kChunk>(product.w, first + i * kWarp * kChunk);
+  for (int i = 0; i < kPacks; ++i) packs[i] = load<T, kChunk>(product.w, first + i * kListThreads * kChunk);
 #pragma unroll
-  for (int i = 0; i < kGatedPacks; ++i) {
+  for (int i = 0; i < kPacks; ++i) {
     float values[kChunk];
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) values[j] = gate * packs[i][j] * factor;
-    store(gated, first + i * kWarp * kChunk, Pack<T, kChunk>::round(values));
+    store(gated, first + i * kListThreads * kChunk, Pack<T, kChunk>::round(values));
   }
 }
 
@@ -110,8 +106,8 @@ __global__ __launch_bounds__(kListThreads) void sparse_strips(const __grid_const
 
 Strips list_strips(Context& context, const SparseProduct& product) {
   const int size = product.plan.size;
-  Strips strips{ceil_div(product.lines().count * size, kStripWidth)};
-  const int64_t steps = product.plan.blocks * (size / part_width(size));  // if no two lines share any
+  Strips strips{ceil_div(product.lines().count * size, kTileRows)};
+  const int64_t steps = product.plan.blocks * (size / kSlab);  // if no two lines share any
   strips.strips = static_cast<Strip*>(
       context.scratch(strips.count * sizeof(Strip) + steps * sizeof(Step) + sizeof(Strips::Summary)));
   strips.steps = reinterpret_cast<Step*>(strips.strips + strips.count);
@@ -119,7 +115,7 @@ Strips list_strips(Context& context, const SparseProduct& product) {
   const int64_t gated = product.gate ? int64_t{product.plan.blocks} * size * size : 0;
   if (product.gate) strips.gated = context.scratch(gated * size_of(product.dtype));
   const GateScale scale = cuda::block_sparse::find_gate_scale(context, product);
-  const Shape shape = {dim3(strips.count + 1 + ceil_div<int64_t>(gated, kGatedByCta)), kListThreads};
+  const Shape shape = {dim3(strips.count + 1 + gated / (kSlab * kSlab)), kListThreads};
   with_half_type(product.dtype,
                  [&](auto type) { launch(context, shape, sparse_strips<decltype(type)>, product, strips, scale); });
   return strips;

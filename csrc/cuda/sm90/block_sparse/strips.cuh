@@ -1,5 +1,5 @@
-// A product's work, by strips. A strip is 128 consecutive features of y, in parts: the halves of a line of 128, two
-// lines of 64, or four of 32. The lines of a strip share the features of x that several of them need.
+// A product's work, by strips. A strip is consecutive features of y, a slab for each consumer warpgroup: the halves of
+// a line of 128, or two lines of 64, which then share the slabs of x that both need.
 #pragma once
 
 #include "common/block_sparse.h"
@@ -7,14 +7,10 @@
 
 namespace moefuse::cuda::sm90::block_sparse {
 
-constexpr int kStripWidth = 128, kMostParts = 4;
-
-MOEFUSE_INLINE constexpr int part_width(int size) { return size < kSlab ? size : kSlab; }
-
-// What one stage holds: as many features of x as a part is wide, and the blocks that multiply them.
+// What one stage holds: a slab of x's features, and the blocks that multiply it.
 struct Step {
   int feature;
-  int block[kMostParts];  // -1 where there is none, or its gate is closed
+  int block[kConsumerGroups];  // -1 where there is none, or its gate is closed
 };
 
 struct Strip {

@@ -60,21 +60,16 @@ void describe_time_steps(GradParams& params, const SparseWeightGrad& grad, int f
   for (int time = 0; time < std::min(kMostTimeSteps, grad.step_count - first); ++time) {
     const SparseWeightGrad::TimeStep& step = grad.steps[first + time];
     params.ends[time] = params.steps += ceil_div(step.samples, kBlockDepth);
-    params.maps[time][0] = map_of(step.x, step.samples, plan.rows.count * plan.size, std::min(plan.size, kSlab));
-    params.maps[time][1] = map_of(step.grad, step.samples, plan.columns.count * plan.size, std::min(plan.size, kSlab));
+    params.maps[time][0] = map_of(step.x, step.samples, plan.rows.count * plan.size);
+    params.maps[time][1] = map_of(step.grad, step.samples, plan.columns.count * plan.size);
   }
-}
-
-template <class T, Major kMajor, int kSize>
-void launch_sums(Context& context, dim3 grid, const GradParams& params) {
-  launch(context, {grid, kThreads, sizeof(GradShared<kSize>)}, sparse_weight_grad<T, kMajor, kSize>, params);
 }
 
 }  // namespace
 
 bool try_run(Context& context, const SparseWeightGrad& grad) {
   const BlockPlan& plan = grad.plan;
-  if (size_of(grad.dtype) != kElementBytes || plan.size < kNarrow || plan.blocks == 0) return false;
+  if (size_of(grad.dtype) != kElementBytes || plan.size < kSlab || plan.blocks == 0) return false;
   if (grad.step_count == 0) return false;
 
   GradParams params{plan};
@@ -100,9 +95,8 @@ bool try_run(Context& context, const SparseWeightGrad& grad) {
       with_major(!grad.steps[0].x.lies_by_samples(), [&](auto major) {
         using T = decltype(type);
         constexpr Major kMajor = decltype(major)::value;
-        if (plan.size == kNarrow) return launch_sums<T, kMajor, kNarrow>(context, grid, params);
-        if (plan.size == kSlab) return launch_sums<T, kMajor, kSlab>(context, grid, params);
-        launch_sums<T, kMajor, 2 * kSlab>(context, grid, params);
+        launch(context, {grid, kThreads, sizeof(GradShared)},
+               plan.size == kSlab ? sparse_weight_grad<T, kMajor, 1> : sparse_weight_grad<T, kMajor, 2>, params);
       });
     });
   }

@@ -6,39 +6,10 @@
 //   warps 4-11   multiply
 #pragma once
 
+#include "cuda/sm90/accumulator.cuh"
 #include "cuda/sm90/block_sparse/panels.cuh"
 
 namespace moefuse::cuda::sm90::block_sparse {
-
-// The sums of one block of 64 or 128.
-template <class T, Major kMajor, int kSize>
-struct BlockSums {
-  using Panel = typename GradShared<kSize>::Panel;
-  static constexpr int kSlabs = kSize / kSlab;
-  Accumulator<kSlabs> rows[kSlabs];
-
-  __device__ __forceinline__ void multiply(Panel& x, Panel& grad, bool adds) {
-#pragma unroll
-    for (int i = 0; i < kSlabs; ++i) rows[i].template multiply<T, kMajor, kMajor, kSlabs>(x.slab(i), grad.slab(), adds);
-  }
-};
-
-// Those of a pair of blocks of 32, one above the other. Without a second block, the lower rows are of no use.
-template <class T, Major kMajor>
-struct BlockSums<T, kMajor, kNarrow> {
-  using Panel = GradShared<kNarrow>::Panel;
-  using Operand = Descriptor<kMajor, kMajor == Major::kDepth ? kSlab : kNarrow>;
-  static constexpr int kSlabs = 1;
-  NarrowSums rows[kSlabs];
-
-  __device__ __forceinline__ void multiply(Panel& x, Panel& grad, bool adds) {
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kBlockDepth / 16; ++step)
-      rows[0].multiply<T, kMajor, kMajor>(Operand(&x).at(step), Operand(&grad).at(step), adds || step > 0);
-    cute::warpgroup_commit_batch();
-  }
-};
 
 // Writes a warp's 16 rows of a block's sums, from `index` of `out` on.
 template <class Out, int kCount>
@@ -63,65 +34,63 @@ __device__ __forceinline__ void write_sums(const GradParams& params, int64_t ind
   }
 }
 
-// The warpgroups take the blocks, or the pairs, in turn.
-template <class T, Major kMajor, int kSize>
-__device__ __forceinline__ void sum_blocks(GradShared<kSize>& shared, const GradParams& params, const Panels& panels,
+// The warpgroups take the blocks in turn.
+template <class T, Major kMajor, int kWidth>
+__device__ __forceinline__ void sum_blocks(GradShared& shared, const GradParams& params, const Panels& panels,
                                            int steps, int warp) {
-  using Sums = BlockSums<T, kMajor, kSize>;
-  constexpr int kTurns = most_blocks(kSize) / kConsumerGroups;
-  const unsigned firsts =
-      __ballot_sync(kAllLanes, lane_index() < Panels::kGrad && panels.block >= 0 && !panels.is_second);
-  const int turns = (__popc(firsts) + 1 - warp / 4) / kConsumerGroups;
-  // Lane i has what turn i needs.
-  const int first = __fns(firsts, 0, lane_index() % kTurns * kConsumerGroups + warp / 4 + 1);
-  int x[kTurns], grad[kTurns];
+  constexpr int kSize = kWidth * kSlab, kBlocks = most_blocks(kSize) / kConsumerGroups;
+  int blocks[kBlocks], x[kBlocks], grad[kBlocks];
 #pragma unroll
-  for (int i = 0; i < kTurns; ++i) {
-    const int lane = __shfl_sync(kAllLanes, first, i);
+  for (int i = 0; i < kBlocks; ++i) {
+    const int lane = 2 * (i * kConsumerGroups + warp / 4);
+    blocks[i] = __shfl_sync(kAllLanes, panels.block, lane);
     x[i] = __shfl_sync(kAllLanes, panels.index, lane);
-    grad[i] = __shfl_sync(kAllLanes, panels.index, lane + Panels::kGrad);
+    grad[i] = __shfl_sync(kAllLanes, panels.index, lane + 1);
   }
-  const int row = warp % 4 * 16, second = __shfl_down_sync(kAllLanes, panels.is_second ? panels.block : -1, 1);
-  const int blocks = __shfl_sync(kAllLanes, row < kSize ? panels.block : second, first);
 
-  Sums sums[kTurns];
-  PanelRing<kSize> ring;
+  Accumulator<kWidth> sums[kBlocks][kWidth];
+  PanelRing<kWidth> ring;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance(panels.count())) {
     shared.full[ring.slot()].wait(ring.full_parity());
 #pragma unroll
-    for (int i = 0; i < kTurns; ++i) {
-      if (i >= turns) break;
-      sums[i].multiply(shared.panels[ring.place(x[i])], shared.panels[ring.place(grad[i])], step > 0);
+    for (int i = 0; i < kBlocks; ++i) {
+      if (blocks[i] < 0) continue;
+#pragma unroll
+      for (int slab = 0; slab < kWidth; ++slab) {
+        sums[i][slab].template multiply<T, kMajor, kMajor, kWidth>(ring.panel(shared, x[i])[slab],
+                                                                   *ring.panel(shared, grad[i]), step > 0);
+      }
     }
 #pragma unroll
-    for (int i = 0; i < kTurns * Sums::kSlabs; ++i) sums[i / Sums::kSlabs].rows[i % Sums::kSlabs].wait();
+    for (int i = 0; i < kBlocks * kWidth; ++i) sums[i / kWidth][i % kWidth].wait();
     if (lane_index() == 0) shared.empty[ring.slot()].arrive();
   }
 
 #pragma unroll
-  for (int i = 0; i < kTurns; ++i) {
-    const int block = __shfl_sync(kAllLanes, blocks, i);
-    if (i >= turns || block < 0) continue;
+  for (int i = 0; i < kBlocks; ++i) {
+    if (blocks[i] < 0) continue;
+    const int64_t row = (int64_t{blockIdx.y} * params.plan.blocks + blocks[i]) * kSize + warp % 4 * 16;
 #pragma unroll
-    for (int slab = 0; slab < Sums::kSlabs; ++slab) {
-      const int64_t index =
-          ((int64_t{blockIdx.y} * params.plan.blocks + block) * kSize + slab * kSlab + row % kSize) * kSize;
-      const auto& values = sums[i].rows[slab].value;
-      params.out.dtype == DType::kFloat32 ? write_sums<float>(params, index, values)
-                                          : write_sums<T>(params, index, values);
+    for (int slab = 0; slab < kWidth; ++slab) {
+      const int64_t index = (row + slab * kSlab) * kSize;
+      if (params.out.dtype == DType::kFloat32) {
+        write_sums<float>(params, index, sums[i][slab].value);
+      } else {
+        write_sums<T>(params, index, sums[i][slab].value);
+      }
     }
   }
 }
 
-// The grid's second axis splits the samples.
-template <class T, Major kMajor, int kSize>
+// Blocks are kWidth slabs wide. The grid's second axis splits the samples.
+template <class T, Major kMajor, int kWidth>
 __global__ __launch_bounds__(kThreads, 1) void sparse_weight_grad(const __grid_constant__ GradParams params) {
-  extern __shared__ Slab grad_memory[];
-  auto& shared = reinterpret_cast<GradShared<kSize>&>(grad_memory);
+  extern __shared__ GradShared grad_memory[];
+  GradShared& shared = grad_memory[0];
   const int warp = uniform(threadIdx.x / kWarp);
 
-  if (threadIdx.x < shared.kBarriers) {
+  if (threadIdx.x < GradShared::kBarriers) {
     shared.full[threadIdx.x].init(1);
     shared.empty[threadIdx.x].init(kConsumerWarps);
     Barrier::publish();
@@ -129,12 +98,12 @@ __global__ __launch_bounds__(kThreads, 1) void sparse_weight_grad(const __grid_c
   __syncthreads();
   await_inputs();
 
-  const Panels panels(params, kSize == kNarrow);
-  const int share = ceil_div(params.steps, gridDim.y), begin = blockIdx.y * share;
-  const int end = min(begin + share, params.steps);
+  const Panels panels(params);
+  const int share = ceil_div(params.steps, gridDim.y), begin = blockIdx.y * share,
+            end = min(begin + share, params.steps);
   if (panels.count() == 0 || begin >= end) return;
-  if (warp >= kLoadWarps) return sum_blocks<T, kMajor>(shared, params, panels, end - begin, warp - kLoadWarps);
-  if (warp < panels.count()) load_panels<kMajor>(shared, params, panels, begin, end, warp);
+  if (warp >= kLoadWarps) return sum_blocks<T, kMajor, kWidth>(shared, params, panels, end - begin, warp - kLoadWarps);
+  if (warp < panels.count()) load_panels<kMajor, kWidth>(shared, params, panels, begin, end, warp);
 }
 
 }  // namespace moefuse::cuda::sm90::block_sparse
