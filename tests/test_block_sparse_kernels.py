@@ -198,7 +198,7 @@ def test_time_steps(force, size, axis, steps, portable):
 @pytest.mark.memcheck
 @pytest.mark.parametrize("size", [8, 32, 128])
 def test_damaged_tables_harm_nothing_else(variant, size):
-    product = Product(uneven_mask(7, 9, 0.5), size, 70)
+    product = Product(uneven_mask(7, 9, 0.5), size, 30)
     tables, want = product.tables, product.check()
     for share, bound in [(0.05, 40), (0.05, 2**31), (1, 10), (1, 2**31)]:
         damaged = torch.rand(tables.shape, device="cuda") < share

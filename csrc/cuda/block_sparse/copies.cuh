@@ -32,14 +32,6 @@ __device__ __forceinline__ void wait(sm90::Barrier& barrier, int parity) {
 #endif
 }
 
-// A warp says that it has read a stage. racecheck wants to hear that from each lane if cp.async is to fill it again.
-__device__ __forceinline__ void release(sm90::Barrier& empty, bool tma) {
-  __syncwarp();
-  if (!tma || lane_index() == 0) empty.arrive();
-}
-
-__device__ __forceinline__ int releases_of(int warps, bool tma) { return tma ? warps : warps * kWarp; }
-
 struct Extent {
   int samples, features;
 };

@@ -169,12 +169,12 @@ struct Loader {
 // A multiplying warp's hold on the ring. It passes through every stage, whether it needs it or not.
 class Reader {
  public:
-  __device__ Reader(Cursor cursor, bool tma) : cursor_(cursor), tma_(tma) { acquire(); }
+  __device__ explicit Reader(Cursor cursor) : cursor_(cursor) { acquire(); }
 
   __device__ int tile() const { return cursor_.slot().tile; }
 
   __device__ __forceinline__ void advance() {
-    release(cursor_.slot().empty, tma_);
+    cursor_.slot().empty.arrive();
     cursor_.advance();
     acquire();
   }
@@ -194,7 +194,6 @@ class Reader {
   }
 
   Cursor cursor_;
-  bool tma_;
   int end_;
 };
 

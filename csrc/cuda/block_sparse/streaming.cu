@@ -153,7 +153,7 @@ __device__ __forceinline__ void multiply_tiles(const Stream& stream, Slots& slot
   using Step = Step<T, kWidth, kBySamples>;
   const SparseProduct& product = stream.product;
   const int features = product.lines().count * product.plan.size;
-  Reader reader(Cursor(slots, stages + Step::X::lane_offset(Step::at), stream.stages), uses_tma(stream.tma));
+  Reader reader(Cursor(slots, stages + Step::X::lane_offset(Step::at), stream.stages));
 
   for (int tile = reader.tile(); tile < stream.tiles; tile = reader.tile()) {
     const int index = tile % stream.bands * stream.band + warp;
@@ -188,7 +188,7 @@ __global__ __launch_bounds__((kWidestBand + 1) * kWarp, 1) void stream_tiles(con
   const uint32_t stages = shared_address(memory);
   if (threadIdx.x < kMostStages) {
     slots.slots[threadIdx.x].full.init(uses_tma(stream.tma) ? 1 : kWarp + 1);
-    slots.slots[threadIdx.x].empty.init(releases_of(stream.band, uses_tma(stream.tma)));
+    slots.slots[threadIdx.x].empty.init(stream.band * kWarp);
     if (uses_tma(stream.tma)) sm90::Barrier::publish();
   }
   __syncthreads();
