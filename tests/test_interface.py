@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import moefuse
 from manual import bare_signature, parse_signature
 
 PINS = Path(__file__).parent / "fixtures" / "interface.txt"
@@ -19,7 +20,7 @@ MODULES += [".lora", ".nn", ".quant", ".reference"]
 
 
 def public_callables():
-    for module in (importlib.import_module(f"moefuse{name}") for name in MODULES):
+    for module in (importlib.import_module(moefuse.__name__ + name) for name in MODULES):
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         for name in getattr(module, "__all__", own):
             if name.startswith("_") or not callable(value := getattr(module, name)):
