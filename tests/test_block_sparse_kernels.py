@@ -190,7 +190,7 @@ def test_gates_beyond_the_range_of_fp16(variant, size, scale):
 @both_axes
 @every_size
 def test_time_steps(force, size, axis, steps, portable):
-    force(portable=portable)
+    force(band=0, portable=portable)
     product = Product(uneven_mask(11, 6, 0.4), size, 1, axis)
     check_time_steps(product, [step * 37 % 90 for step in range(steps)])
 
