@@ -44,11 +44,11 @@ __device__ __forceinline__ void consume(Shared& shared, const Params& params, co
     drain.begin(tile);
     if (Loop::kMostRows > kLowRows && tile.has_rows_from(kLowRows)) {
       typename Loop::template Totals<Loop::kMostRows> sums[2] = {};
-      multiply_tile<Loop>(sums, stages, params, tile, warp);
+      if (tile.blocks > 0) multiply_tile<Loop>(sums, stages, params, tile, warp);
       drain.finish(tile, sums);
     } else {
       typename Loop::template Totals<kLowRows> sums[2] = {};
-      multiply_low_tile<Loop, Loop::kRowStep>(sums, stages, params, tile, warp);
+      if (tile.blocks > 0) multiply_low_tile<Loop, Loop::kRowStep>(sums, stages, params, tile, warp);
       drain.finish(tile, sums);
     }
   }

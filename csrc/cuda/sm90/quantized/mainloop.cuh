@@ -10,19 +10,19 @@
 
 namespace moefuse::cuda::sm90::quantized {
 
-// Walks along the tile's depth in batches of kBatch steps. `issue(fragments, stage, step, depth)` starts a batch's
-// products, and says whether it wants `collect()` to be called once they are finished.
+// Walks along the tile's depth, of at least one block, in batches of kBatch steps. `issue(fragments, stage, step,
+// depth)` starts a batch's products, and says whether it wants `collect()` to be called once they are finished.
 //
 // A batch costs a fixed wait however few the rows, so it should be a whole line where the registers allow.
 // With kOverlaps they allow a batch to be decoded while the one before it runs.
 template <int kBatch, bool kOverlaps, class Weights, class Issue, class Collect>
 __device__ __forceinline__ void walk_depth(Stages& stages, int blocks, Weights weights, Issue issue, Collect collect) {
   constexpr int kDepth = Weights::kBlockSteps * Weights::kStepDepth;
-  if (blocks == 0) return;
   const uint8_t* stage = stages.wait_until_full();
   weights.load(stage, 0);
+  int depth = 0;
 #pragma unroll 1
-  for (int depth = 0; depth < blocks * kDepth; depth += kDepth) {
+  do {
     bool collects;
 #pragma unroll
     for (int step = 0; step < Weights::kBlockSteps; step += kBatch) {
@@ -41,14 +41,15 @@ __device__ __forceinline__ void walk_depth(Stages& stages, int blocks, Weights w
     }
     Barrier& empty = stages.empty();
     stages.advance();
-    if (depth + kDepth < blocks * kDepth) weights.load(stage = stages.wait_until_full(), depth + kDepth);
+    depth += kDepth;
+    if (--blocks > 0) weights.load(stage = stages.wait_until_full(), depth);
     // The other warpgroup fills this gap. With fragments in flight from block to block, the assembler would keep
     // registers for those of every loop at once. Nor can the next block be decoded before this wait: ptxas 13.0 then
     // overwrites fragments that wgmma is still reading.
     cute::warpgroup_wait<0>();
     Stages::release(empty);
     if (collects) collect();
-  }
+  } while (blocks > 0);
 }
 
 template <class Totals, int kBatch>
@@ -84,8 +85,7 @@ struct WholeDepth {
       return false;
     };
     constexpr bool kOverlaps = kTransposed || kRows <= kLowRows;
-    walk_depth<kTransposed ? 1 : kSteps, kOverlaps>(stages, stages.blocks(tile), Weights(params, tile, warp), issue,
-                                                    [] {});
+    walk_depth<kTransposed ? 1 : kSteps, kOverlaps>(stages, params.blocks, Weights(params, tile, warp), issue, [] {});
     for (auto& each : sums) each.settle();
   }
 };
@@ -136,7 +136,7 @@ struct SpanBySpan {
       }
       if (has_offset) add_offsets(sums, row_sums, factors.offset);
     };
-    walk_depth<kBatch, true>(stages, stages.blocks(tile), Weights(params, tile, warp), issue, collect);
+    walk_depth<kBatch, true>(stages, params.blocks, Weights(params, tile, warp), issue, collect);
   }
 
  private:
