@@ -61,4 +61,9 @@ struct QuantizedProduct : Product {
   }
 };
 
+// Whether a scale for each column, applied to the finished sums, is all that the weights need.
+MOEFUSE_INLINE bool scales_last(const QuantizedProduct& product) {
+  return !product.transposed && !product.w.offset && product.w.spans == 1;
+}
+
 }  // namespace moefuse

@@ -16,11 +16,6 @@ constexpr int kSharedBytes = 80 * 1024;
 
 MOEFUSE_INLINE bool lies_along_depth(const Operand& operand) { return operand.depth_stride == 1; }
 
-// Whether a scale for each column, applied to the finished sums, is all that the weights need.
-MOEFUSE_INLINE bool scales_last(const QuantizedProduct& product) {
-  return !product.transposed && !product.w.offset && product.w.spans == 1;
-}
-
 struct Launch {
   Tiling tiling;
   Shape shape;

@@ -11,11 +11,6 @@ struct Launch {
   Shape shape;
 };
 
-// Whether a scale for each column, applied to the finished sums, is all that the weights need.
-inline bool scales_last(const QuantizedProduct& product) {
-  return !product.transposed && !product.w.offset && product.w.spans == 1;
-}
-
 inline int input_bytes(const QuantizedProduct& product) { return product.integer ? 1 : 2; }
 
 inline bool spans_are_whole_lines(const QuantizedProduct& product) {
