@@ -87,11 +87,13 @@ def test_the_finalising_product_in_a_fixed_order(cuda, deterministic):
 
 @pytest.mark.parametrize("portable", [False, True], ids=["tuned", "portable"])
 @pytest.mark.parametrize("dtype", [torch.int8, *HALF_TYPES], ids=str)
-@pytest.mark.parametrize(("bits", "stored", "scales"), [(8, "plain", 1), (4, "nz", 2)])
-def test_quantised_products(cuda, force, portable, dtype, bits, stored, scales):
+@pytest.mark.parametrize(
+    ("bits", "stored", "k", "scales", "offsets"), [(8, "plain", 64, 1, 0), (4, "nz", 64, 2, 1), (4, "plain", 256, 2, 0)]
+)
+def test_quantised_products(cuda, force, portable, dtype, bits, stored, k, scales, offsets):
     force(portable=portable)
-    options = {"stored": stored, "scales": scales, "offsets": scales - 1}
-    check(quantized_case(cuda, dtype, bits, k=64, n=32, sizes=[24], spare=0, **options))
+    options = {"stored": stored, "scales": scales, "offsets": offsets}
+    check(quantized_case(cuda, dtype, bits, k=k, n=32, sizes=[24], spare=0, **options))
 
 
 def test_the_quantised_layer(cuda, path_type):
