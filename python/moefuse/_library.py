@@ -7,6 +7,7 @@ rest of the package reaches compiled code only through `Primitive` and `native`.
 import importlib
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn, TypeVar
@@ -51,9 +52,7 @@ class Primitive:
         self.take_from(NAMESPACE)
 
     def __call__(self, *arguments: Any) -> Any:
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(self.name, arguments)
-        return self._operator(*arguments)
+        return self._call(self._operator, *arguments)
 
     def register_fake(self, fake: Function) -> Function:
         self._register(lambda operator: torch.library.register_fake(operator, fake))
@@ -79,7 +78,12 @@ class Primitive:
 
     def having(self, activation: object) -> Callable[..., Any]:
         """The operator for calls with this activation. A user's own has a library to itself."""
-        return self._by_activation.get(str(activation), self._operator)
+        return partial(self._call, self._by_activation.get(str(activation), self._operator))
+
+    def _call(self, operator: Callable[..., Any], *arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(self.name, arguments)
+        return operator(*arguments)
 
     def _register(self, register: Callable[[Any], object]) -> None:
         self._registrations.append(register)
