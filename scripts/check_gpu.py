@@ -52,7 +52,7 @@ def sanitizer(shards: int, tool: str, pytest: list[str], *options: str) -> Part:
 
 def suite(name: str, environment: dict[str, str]) -> dict[str, Part]:
     """The files that start ranks or import other packages share one process, which pays for that once."""
-    options = ["-k", "cuda or samples", "--hypothesis-profile=long"]
+    options = ["-k", "cuda or samples", "-m", "not alone", "--hypothesis-profile=long"]
     programs = files_named("benchmarks", "demo", "distributed*", "lora_peft", "samples", "transformers*")
     builds = files_named("build", "jit*", "ways_in")  # They take minutes, and `./test` runs them.
     operators = [file for file in files_named("*") if file not in [*programs, *builds, *files_named("soak")]]
@@ -72,7 +72,7 @@ PARTS = {
     "synccheck": sanitizer(1, "synccheck", marked("sanitize"), *OUR_KERNELS),
     "soak": Part(1, ["-k", "long_run", *files_named("soak")]),
     "coverage": Part(1, marked("sanitize")),
-    "timing": Part(1, ["-s", "-k", "linear", *files_named("soak")]),  # last, with the GPU to itself
+    "alone": Part(1, ["-s", *marked("alone")]),  # last, with the GPU to itself
 }
 
 
@@ -159,10 +159,10 @@ def main() -> None:
 
     # More processes than cores, since they often wait for the GPU.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)) * 3 // 2) as pool:
-        shards = [(name, index) for name, part in parts.items() if name != "timing" for index in range(part.shards)]
+        shards = [(name, index) for name, part in parts.items() if name != "alone" for index in range(part.shards)]
         passed = list(pool.map(lambda shard: start(*shard), shards))
-    if "timing" in parts:
-        passed.append(start("timing", 0))
+    if "alone" in parts:
+        passed.append(start("alone", 0))
     if not all(passed):
         sys.exit(f"{passed.count(False)} of {len(passed)} processes failed; their logs are in {options.logs}")
     print("all passed")

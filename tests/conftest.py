@@ -30,6 +30,7 @@ hypothesis.settings.load_profile("quick")
 MARKERS = [
     "sanitize: tiny CUDA cases that between them launch every kernel, for each tool of compute-sanitizer",
     "memcheck: larger ragged cases and wild index values, for that tool alone",
+    "alone: cases that time the GPU or load it fully",
 ]
 
 

@@ -3,6 +3,7 @@
 import resource
 from collections import deque
 
+import pytest
 import torch
 
 from moefuse import nn
@@ -78,6 +79,7 @@ def test_a_long_run_keeps_its_memory_and_repeats(cuda):
     assert_identical(train(cuda, 5000), first)  # Alone this time, so that every kernel's timing differs.
 
 
+@pytest.mark.alone
 def test_time_and_memory_are_linear_in_the_tokens(cuda):
     layer = nn.MoE(2048, 768, 128, 8, device=cuda, dtype=torch.bfloat16)
 
