@@ -96,6 +96,16 @@ def test_quantised_products(cuda, force, portable, dtype, bits, stored, k, scale
     check(quantized_case(cuda, dtype, bits, k=k, n=32, sizes=[24], spare=0, **options))
 
 
+def test_int8_activations_with_odd_widths(cuda):
+    check(quantized_case(cuda, torch.int8, 8, k=9, n=9, **GROUPS))
+
+
+@pytest.mark.parametrize(("inner", "activation_bits"), [(5, 16), (32, 8)])
+def test_skipped_rows_of_the_quantised_layer_without_gradients(cuda, inner, activation_bits):
+    case = quantized_layer(cuda, form=(8, None, activation_bits), hidden=32, inner=inner, sizes=[24])[1]
+    assert_close(case.forward(), case.exact()["result"], 2e-2)
+
+
 def test_the_quantised_layer(cuda, path_type):
     quantized_layer(cuda, path_type, hidden=32, inner=32, sizes=[24])[1].check(floor=1.0)
 

@@ -17,6 +17,9 @@ struct QuantizedLayer : Routing {
   QuantizedArgument gate_up, down;
 };
 
+// Whether `as_rows` may copy dense rows of this width, the skipped ones included.
+bool needs_padding(int width) { return width % 8 != 0; }
+
 // `x` may be its gradient.
 QuantizedLayer checked_layer(const Tensor& x, const Tensor& expert_weights, const Tensor& gate_up,
                              const Tensor& gate_up_scale, const Tensor& down, const Tensor& down_scale,
@@ -95,7 +98,8 @@ std::tuple<Tensor, Tensor, Tensor> forward(Tensor x, Tensor expert_ids, Tensor e
                rows = empty(x, {layer.slots(), layer.width}, layer.type);
   project(x, layer.gate_up, gate_up_bias, [&](QuantizedProduct& product) {
     product.gather = plan.gather();
-    product.zero_rest = keep_h;  // h leaves the operator, so its skipped rows must not be old memory
+    // Skipped rows must not be old memory where h leaves the operator, or where all of act is read.
+    product.zero_rest = keep_h || int8_inputs || needs_padding(hidden.units);
     device.run(product, Activate{hidden, keep_h ? h.data_ptr() : nullptr, act.data_ptr()});
   });
   project(act, layer.down, down_bias,
@@ -134,6 +138,7 @@ std::tuple<Tensor, Tensor> backward(Tensor grad, Tensor h, Tensor plan_data, Ten
   if (for_weights) slab_sums = empty(h, {slabs, slots}, ScalarType::Float);
   QuantizedProduct product = layer.down.product(dout, slots, {plan.ends()}, layer.type, true);
   product.gather = plan.gather();
+  product.zero_rest = for_x && needs_padding(hidden.width());
   device.run(product, ActivateGrad{hidden, slots, h.data_ptr(), row_weights.data_ptr(), data_of(dh), nullptr,
                                    data_of(slab_sums)});
 
