@@ -11,6 +11,7 @@ from support import (
     Recorder,
     assert_identical,
     experts_case,
+    floor_for,
     raises_naming,
     random_cases,
     reordered,
@@ -74,7 +75,8 @@ def test_layouts_of_the_factors(device, layout):
 def test_random_calls(device, data):
     ranks = st.dictionaries(st.sampled_from(list(BOTH)), st.integers(2, 80), min_size=1)
     cases = random_cases(lambda **kw: experts_case(device, **kw), ["hidden", "inner"], ranks=ranks)
-    data.draw(cases).check(floor=0.5)
+    case = data.draw(cases)
+    case.check(floor=max(0.5, floor_for(case["x"], case["expert_ids"])))
 
 
 @pytest.mark.parametrize("train", [*([name] for name in FACTORS), ["x"], FACTORS], ids="+".join)
