@@ -32,6 +32,7 @@ class Part:
     pytest: list[str]
     environment: dict[str, str] = field(default_factory=dict)
     launcher: list[str] = field(default_factory=list)
+    alone: bool = False  # whether it waits until it has the GPU to itself
 
 
 def files_named(*patterns: str) -> list[str]:
@@ -72,7 +73,7 @@ PARTS = {
     "synccheck": sanitizer(1, "synccheck", marked("sanitize"), *OUR_KERNELS),
     "soak": Part(1, ["-k", "long_run", *files_named("soak")]),
     "coverage": Part(1, marked("sanitize")),
-    "alone": Part(1, ["-s", *marked("alone")]),  # last, with the GPU to itself
+    "alone": Part(1, ["-s", *marked("alone")], alone=True),
 }
 
 
@@ -150,7 +151,9 @@ def main() -> None:
     parts = {name: part for name, part in PARTS.items() if name in (options.parts or PARTS)}
     if options.also:
         arguments = ["-k", "cuda", str(Path(options.also).resolve())]
-        parts |= {"also-tuned": Part(1, arguments), "also-portable": Part(1, arguments, PORTABLE)}
+        # Its tests may count on all of the GPU's memory.
+        parts["also-tuned"] = Part(1, arguments, alone=True)
+        parts["also-portable"] = Part(1, arguments, PORTABLE, alone=True)
     options.logs.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + options.limit
 
@@ -159,10 +162,9 @@ def main() -> None:
 
     # More processes than cores, since they often wait for the GPU.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)) * 3 // 2) as pool:
-        shards = [(name, index) for name, part in parts.items() if name != "alone" for index in range(part.shards)]
+        shards = [(name, index) for name, part in parts.items() if not part.alone for index in range(part.shards)]
         passed = list(pool.map(lambda shard: start(*shard), shards))
-    if "alone" in parts:
-        passed.append(start("alone", 0))
+    passed += [start(name, 0) for name, part in parts.items() if part.alone]
     if not all(passed):
         sys.exit(f"{passed.count(False)} of {len(passed)} processes failed; their logs are in {options.logs}")
     print("all passed")
