@@ -133,7 +133,6 @@ class FloatTile {
       commit_copies();
     }
     int depth = depth_of(kStages);
-    a_loader.look_up(depth + kDepth);
     wait_for_copies<kStages - 1>();
     __syncthreads();
 
@@ -154,6 +153,7 @@ class FloatTile {
       for (int step = 0; step < kSteps; ++step) {
         if (step + 1 < kSteps) {
           read(stage, step + 1);
+          if (step == 0) a_loader.look_up(depth + kDepth);
         } else {  // What remains of this block is in registers, so its stage can be filled again.
           const uint32_t spent = stage;
           stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
@@ -164,7 +164,6 @@ class FloatTile {
           a_loader.template load<Block::kInner>(spent + a_start, depth, left > kStages);
           commit_copies();
           depth += kDepth;
-          a_loader.look_up(depth + kDepth);
         }
         multiply_step(a[step % 2], b[step % 2]);
       }

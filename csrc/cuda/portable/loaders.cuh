@@ -122,7 +122,8 @@ class CrosswiseLoader {
   __device__ __forceinline__ void look_up(int depth) {
     if constexpr (kMayGather) {
       static_assert(P::kCopies <= P::kLineChunks, "too few lanes for the indices");
-      source_ = next_source_;
+#pragma unroll
+      for (int i = 0; i < P::kCopies; ++i) sources_[i] = __shfl_sync(kAllLanes, next_source_, i, P::kLineChunks);
       next_source_ = line_at(depth, share_.element / P::kChunkElements % P::kCopies);
       if (indices_ && next_source_ >= 0) next_source_ = __ldca(indices_ + next_source_);
     }
@@ -134,9 +135,7 @@ class CrosswiseLoader {
     int sources[P::kCopies];
 #pragma unroll
     for (int i = 0; i < P::kCopies; ++i) {
-      sources[i] = kMayGather  ? __shfl_sync(kAllLanes, source_, i, P::kLineChunks)
-                   : kAllExist ? depth + share_.line + i * P::kLinesAtOnce
-                               : line_at(depth, i);
+      sources[i] = kMayGather ? sources_[i] : kAllExist ? depth + share_.line + i * P::kLinesAtOnce : line_at(depth, i);
     }
     const int lines = wanted ? lines_ : 0;
     const auto exists = [&](int line) { return kAllExist ? lines > 0 : within(line, lines); };
@@ -156,7 +155,7 @@ class CrosswiseLoader {
   const int elements_, begin_, end_;
   const int32_t* const indices_;
   const int lines_;
-  int source_ = -1, next_source_ = -1;
+  int sources_[P::kCopies], next_source_ = -1;
 };
 
 // Finds an element in the first line of a group's matrix.
