@@ -26,7 +26,7 @@ from support import (
 from support_finalize import STORED, check, finalize_case, quantized_case, quantized_layer
 
 AROUND_FORMS = [1, 16, 17, 0, 32, 33, 64, 65, 128, 129, 161]
-DEPTHS = [8, 61, 64, 72, 128, 131, 192, 264, 648]  # from one block to more than there are stages, whole and cut
+DEPTHS = [8, 16, 61, 64, 72, 80, 128, 131, 176, 264, 400, 648]  # up to more blocks than there are stages
 INPUT_TYPES = [torch.int8, *HALF_TYPES]
 modes = pytest.mark.parametrize(("dtype", "bits"), [(dtype, bits) for dtype in INPUT_TYPES for bits in (8, 4)], ids=str)
 layouts = pytest.mark.parametrize("swapped", [["grad"], ["mat_a"], ["mat_b"], ["mat_a", "mat_b"]], ids="+".join)

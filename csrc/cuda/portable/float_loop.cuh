@@ -32,7 +32,8 @@ class FloatTile {
 
   template <class Finish>
   __device__ __forceinline__ void multiply(Finish finish) {
-    start_from_bias();
+#pragma unroll
+    for (int i = 0; i < 8 * kDown * kAcross; ++i) sums_[i / 4 % kDown][i / 4 / kDown][i % 4] = tile_.fill;
     const int parts = product_.extension.depth > 0 && tile_.group < product_.groups ? 2 : 1;
 #pragma unroll 1
     for (int i = 0; i < parts; ++i) {
@@ -47,6 +48,7 @@ class FloatTile {
         b_along ? add<false, true>(part) : add<false, false>(part);
       }
     }
+    if (product_.bias && tile_.group < product_.groups) add_bias();
     finish([&](auto& results) {
       const int row = warp_row() + this_thread() % kWarp / 4, column = lane_column();
 #pragma unroll
@@ -65,20 +67,20 @@ class FloatTile {
   static __device__ int warp_column() { return this_thread() / kWarp * kWarpColumns % kTileColumns; }
   static __device__ int lane_column() { return warp_column() + this_thread() % 4 * 2; }
 
-  __device__ __forceinline__ void start_from_bias() {
+  __device__ __forceinline__ void add_bias() {
     const Columns& columns = product_.columns;
     const int first = columns.stored(tile_.column0 + lane_column());
-    const int limit = product_.bias && tile_.group < product_.groups ? columns.count : 0;
 #pragma unroll
     for (int j = 0; j < 2 * kAcross; ++j) {
       Pack<T, 2> bias = {};
-      if (first + 8 * j < limit) bias = load<T, 2>(product_.bias, int64_t{tile_.group} * columns.count + first + 8 * j);
+      if (first + 8 * j < columns.count)
+        bias = load<T, 2>(product_.bias, int64_t{tile_.group} * columns.count + first + 8 * j);
 #pragma unroll
-      for (int i = 0; i < 4 * kDown; ++i) sums_[i / 4][j][i % 4] = tile_.fill + bias[i % 2];
+      for (int i = 0; i < 4 * kDown; ++i) sums_[i / 4][j][i % 4] += bias[i % 2];
     }
   }
 
-  template <bool kAlongDepth>
+  template <bool kAlongDepth, bool kBAlong>
   __device__ __forceinline__ auto loader_of_a(const Part& part) const {
     using P = PanelOf<kRows, kAlongDepth>;
     const PlaceInLine<sizeof(T)> place(part.a, tile_.group);
@@ -86,8 +88,8 @@ class FloatTile {
       return LengthwiseLoader<P, decltype(place)>(place, part.a.outer_stride * sizeof(T), part.begin, part.end,
                                                   [&](int line) { return source_row(tile_, part.gather, line); });
     } else {
-      return CrosswiseLoader<P, true>(place, part.a.depth_stride * sizeof(T), tile_.row_end, part.begin, part.end,
-                                      part.gather, [&](int element) { return tile_.row0 + element; });
+      return CrosswiseLoader<P, !kBAlong>(place, part.a.depth_stride * sizeof(T), tile_.row_end, part.begin, part.end,
+                                          part.gather, [&](int element) { return tile_.row0 + element; });
     }
   }
 
@@ -112,16 +114,22 @@ class FloatTile {
     using A = PanelOf<kRows, kAAlong>;
     using B = PanelOf<kTileColumns, kBAlong>;
     // A copy along the depth starts at a whole chunk, so perhaps in the group before.
-    const int first = kAAlong || kBAlong ? part.begin & -A::kChunkElements : part.begin;
-    const int blocks = ceil_div(part.end - first, kDepth);
-    auto a_loader = loader_of_a<kAAlong>(part);
+    const int start = kAAlong || kBAlong ? part.begin & -A::kChunkElements : part.begin;
+    const int blocks = ceil_div(part.end - start, kDepth);
+    // The edges must be done with before the loop. A depth of whole steps gets zeros in front, which leaves one edge,
+    // and the order of the kernels for few tokens. Otherwise the last block goes first.
+    const bool in_order = kAAlong && (part.end - start) % (kDepth / kSteps) == 0 &&
+                          (kBAlong || product_.columns.count % B::kChunkElements == 0);
+    const int first = in_order ? part.end - blocks * kDepth : start;
+    const auto depth_of = [&](int turn) {
+      return first + (in_order ? turn : turn > 0 ? turn - 1 : blocks - 1) * kDepth;
+    };
+    auto a_loader = loader_of_a<kAAlong, kBAlong>(part);
     auto b_loader = loader_of_b<kBAlong>(part);
     // With the panels exchanged, the sums are those of the transposed product.
     const int a_start = !kAAlong && !kBAlong && transposed_ ? A::kBytes : 0, b_start = A::kBytes - a_start;
     const uint32_t ring = shared_address(shared_);
 
-    // The last block goes first, so that both edges are done with before the loop.
-    const auto depth_of = [&](int turn) { return first + (turn > 0 ? turn - 1 : blocks - 1) * kDepth; };
     a_loader.look_up(depth_of(0));
 #pragma unroll 1
     for (int turn = 0; turn < kStages; ++turn) {

@@ -59,7 +59,7 @@ bool can_load(const Product& product, const AnyEpilogue& epilogue) {
   }
   if (is_transposed(epilogue) && (a_along || b_along || product.bias)) return false;
   if (product.gather.index && a_along != (product.split == Split::kRows)) return false;
-  if (product.gather.index && !a_along && product.rows % (kChunkBytes / 2) != 0) return false;
+  if (product.gather.index && !a_along && (b_along || product.rows % (kChunkBytes / 2) != 0)) return false;
   return product.depth == 0 || (can_copy(product.a) && can_copy(product.b));
 }
 

@@ -32,7 +32,7 @@ struct Share {
   __device__ __forceinline__ void copy(uint32_t panel, const uint8_t* chunk, uint32_t stride,
                                        const int (&sources)[P::kCopies], Exists exists, int begin, int end) const {
     if (P::kLines < P::kLinesAtOnce && line >= P::kLines) return;
-    const bool empty = kBlock == Block::kEdge && end <= 0;
+    const bool empty = kBlock == Block::kEdge && (end <= 0 || begin >= P::kChunkElements);
     if (kBlock == Block::kEdge && !empty && (begin > 0 || end < P::kChunkElements))
       return copy_cut(panel, chunk, stride, sources, exists, begin, end);
 #pragma unroll
