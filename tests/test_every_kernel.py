@@ -51,6 +51,10 @@ def test_the_layer_with_odd_widths(cuda, dtype, k):
     experts_case(cuda, dtype, sizes=[24], k=k, hidden=9, inner=5, extras=True).check(floor=1.0)
 
 
+def test_rows_that_are_sorted_for_a_wide_product(cuda):
+    experts_case(cuda, sizes=[5], hidden=8, inner=4096).check(train=["gate_up"], floor=1.0)
+
+
 def test_a_sort_in_many_blocks(cuda):
     case = experts_case(cuda, tokens=600, k=8, experts=2, hidden=8, inner=8)
     case["expert_ids"][5:-5] = -1

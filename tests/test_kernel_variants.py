@@ -21,6 +21,7 @@ from support import (
     FLOAT_TYPES,
     FORMS,
     HALF_TYPES,
+    LAYOUTS,
     TOLERANCE,
     addmm_case,
     assert_close,
@@ -114,6 +115,14 @@ def test_products_on_edge_widths(cuda, force, k, n, form, slabs):
     case = grouped_case(cuda, form, sizes=[131, 0, 50, 267], spare=8, m=k, k=k, n=n, bias=True)
     case.check()
     redrawn(case).map(reordered).but(out_dtype=torch.float32).check()
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize(("hidden", "inner"), [(72, 4104), (1096, 8200)])
+@pytest.mark.parametrize("ranks", [None, {"gate_up": 8, "down": 16}], ids=["plain", "adapted"])
+def test_experts_so_wide_that_their_rows_are_sorted_first(cuda, dtype, hidden, inner, ranks):
+    case = experts_case(cuda, dtype, sizes=[130, 0, 50, 1], k=3, hidden=hidden, inner=inner, extras=True, ranks=ranks)
+    case.map(LAYOUTS["padded"], "x", "grad").check()
 
 
 def check_crowded(case, force, slabs):

@@ -65,6 +65,12 @@ def test_gradients_are_added_in_either_storage_order(device, transposes, layout,
         assert_close(case[name].grad, ordinary[name], TOLERANCE[dtype], name)
 
 
+def test_wide_experts(cuda):
+    case, want = accumulating(cuda, hidden=24, inner=8200)
+    case.forward().backward(case.grad)
+    assert_added(buffers(case), want)
+
+
 def test_fp64_on_the_cpu():
     torch.manual_seed(0)
     case, want = accumulating("cpu", torch.float64, ranks={"gate_up": 8, "down": 8})

@@ -1,6 +1,7 @@
 // The experts layer, backward. One product and its epilogue turn dout and h into everything that the others need.
 #include <tuple>
 
+#include "cuda/sort_rows.h"
 #include "ops/adapter.h"
 #include "ops/device.h"
 #include "ops/layer.h"
@@ -31,6 +32,16 @@ void check_main_grad(const char* name, const OptionalTensor& buffer, const Tenso
                   reinterpret_cast<uintptr_t>(buffer->data_ptr()) % 16, " bytes past them");
 }
 
+// Gathering along the depth slows a product by about a tenth. From this many columns on, that is several times the cost
+// of sorting the rows beforehand, and their copy is small beside h.
+constexpr int kColumnsWorthSorting = 8192;
+
+// A product's left factor. It has a row for each token if it is to be `gathered`, and otherwise one for each slot.
+struct LeftRows {
+  Tensor rows;
+  bool gathered;
+};
+
 class Backward {
  public:
   Backward(const Layer& layer, const LayerArguments& arguments, const Tensor& grad, const Tensor& plan,
@@ -57,8 +68,9 @@ class Backward {
     if (for_weighted_act) weighted_act_ = empty(h, {layer_.slots(), hidden.units}, layer_.type);
     if (for_slab_sums) slab_sums_ = empty(h, {ceil_div(hidden.units, kSlab), layer_.slots()}, real_type(layer_.type));
 
-    Product product = layer_.by_rows(plan_, dout_, keeping_columns(weights), hidden.units);
-    product.gather = plan_.gather();
+    left_dout_ = token_rows(dout_, hidden.units);
+    Product product = layer_.by_rows(plan_, left_dout_->rows, keeping_columns(weights), hidden.units);
+    if (left_dout_->gathered) product.gather = plan_.gather();
     product.extension =
         down_term_.emplace(device_, layer_, product, weights, arguments_.down_lora, Pass::kBackward).extension();
     device_.run(product, ActivateGrad{hidden, layer_.slots(), h.data_ptr(), row_weights_.data_ptr(), data_of(dh_),
@@ -73,29 +85,34 @@ class Backward {
     return out;
   }
 
-  Tensor down() { return expert_matrices(arguments_.down, main_grads_.down, dout_, *weighted_act_, false); }
+  Tensor down() { return expert_matrices(arguments_.down, main_grads_.down, *left_dout_, *weighted_act_, false); }
 
-  Tensor down_a() { return matrices(*arguments_.down_lora.a, *weighted_act_, down_term_->thin(), true, false); }
+  Tensor down_a() { return matrices(*arguments_.down_lora.a, {*weighted_act_, false}, down_term_->thin(), true); }
 
   Tensor down_b() {
     const Tensor a = as_matrices(*arguments_.down_lora.a, layer_.type);
     const Product product = layer_.by_rows(plan_, *weighted_act_, keeping_rows(a), a.size(1));
     const Tensor thin = empty(a, {layer_.slots(), a.size(1)}, layer_.type);
     device_.run(product, Store::dense(floats(thin), product));
-    return matrices(*arguments_.down_lora.b, dout_, thin, false);
+    return matrices(*arguments_.down_lora.b, *left_dout_, thin, false);
   }
 
-  void release_weighted_act() { weighted_act_.reset(); }
+  void finish_with_down() {
+    weighted_act_.reset();
+    left_dout_.reset();
+  }
 
   Tensor gate_up() {
-    return expert_matrices(arguments_.gate_up, main_grads_.gate_up, as_rows(arguments_.x, layer_.type), *dh_, true);
+    const LeftRows x = token_rows(as_rows(arguments_.x, layer_.type), layer_.hidden.width());
+    return expert_matrices(arguments_.gate_up, main_grads_.gate_up, x, *dh_, true);
   }
 
   Tensor gate_up_a() {
-    return matrices(*arguments_.gate_up_lora.a, as_rows(arguments_.x, layer_.type), gate_up_term().thin(), true);
+    return matrices(*arguments_.gate_up_lora.a, {as_rows(arguments_.x, layer_.type), true}, gate_up_term().thin(),
+                    true);
   }
 
-  Tensor gate_up_b() { return matrices(*arguments_.gate_up_lora.b, *dh_, thin_, false, false); }
+  Tensor gate_up_b() { return matrices(*arguments_.gate_up_lora.b, {*dh_, false}, thin_, false); }
 
   Tensor x() {
     const Tensor rows = empty(dout_, {layer_.slots(), layer_.width}, layer_.type);
@@ -117,6 +134,22 @@ class Backward {
  private:
   static Tensor empty_like(const Tensor& leaf) { return empty(leaf, sizes_of(leaf), leaf.scalar_type()); }
 
+  // For a product of that many `columns`.
+  LeftRows token_rows(const Tensor& rows, int columns) {
+    const int chunk = cuda::SortRows::kChunkBytes / size_of(dtype_of(layer_.type));
+    if (rows.is_cpu() || columns < kColumnsWorthSorting || layer_.width % chunk != 0) return {rows, true};
+    const Tensor sorted = empty(rows, {layer_.slots(), layer_.width}, layer_.type);
+    device_.run_on_gpu(cuda::SortRows{plan_.gather(), layer_.slots(), layer_.width / chunk, rows.data_ptr(),
+                                      rows.stride(0) / chunk, sorted.data_ptr()});
+    return {sorted, false};
+  }
+
+  Product by_depth(const LeftRows& left, const Tensor& right) const {
+    Product product = layer_.by_depth(plan_, left.rows, right);
+    if (!left.gathered) product.gather = {};
+    return product;
+  }
+
   // Shared by the gradients of x and of the adapter's A.
   const LowRankTerm& gate_up_term() {
     if (gate_up_term_) return *gate_up_term_;
@@ -126,21 +159,19 @@ class Backward {
   }
 
   // A weight's gradient, in its type and storage order: each expert's left^T x right, or its transpose if `flipped`.
-  // `left` has a row for each token if it is `gathered`, and otherwise one for each slot, like `right`.
-  Tensor matrices(const Tensor& leaf, const Tensor& left, const Tensor& right, bool flipped, bool gathered = true) {
+  Tensor matrices(const Tensor& leaf, const LeftRows& left, const Tensor& right, bool flipped) {
     const ScalarType type = leaf.scalar_type() == layer_.type ? layer_.type : real_type(layer_.type);
     const Tensor out = empty_matrices(leaf, sizes_of(leaf), type, is_transposed(leaf));
-    Product product = layer_.by_depth(plan_, left, right);
-    if (!gathered) product.gather = {};
+    const Product product = by_depth(left, right);
     device_.run(product, Store::dense(floats(out), product, is_transposed(leaf) != flipped));
     return out;
   }
 
   // The same, unless there is a buffer to add it to. Then the result has no elements.
-  Tensor expert_matrices(const Tensor& leaf, const OptionalTensor& main_grad, const Tensor& left, const Tensor& right,
+  Tensor expert_matrices(const Tensor& leaf, const OptionalTensor& main_grad, const LeftRows& left, const Tensor& right,
                          bool flipped) {
     if (!main_grad) return matrices(leaf, left, right, flipped);
-    const Product product = layer_.by_depth(plan_, left, right);
+    const Product product = by_depth(left, right);
     const Floats sums = floats(main_grad);
     device_.run(product, Addmm{DenseResult::of(product, sums, !main_grad->is_contiguous() != flipped), sums});
     return empty(leaf, {0}, layer_.type);
@@ -168,6 +199,7 @@ class Backward {
   const Plan plan_;
   const Tensor dout_, row_weights_, thin_;
   OptionalTensor dh_, weighted_act_, slab_sums_;
+  std::optional<LeftRows> left_dout_;
   std::optional<LowRankTerm> gate_up_term_, down_term_;
 };
 
@@ -218,7 +250,7 @@ Gradients experts_backward(OptionalTensor gate_up_main_grad, OptionalTensor down
   const Tensor d_down_bias = compute(kDownBias, &Backward::down_bias);
   const Tensor d_down = compute(kDown, &Backward::down);
   const Tensor d_down_a = compute(kDownA, &Backward::down_a), d_down_b = compute(kDownB, &Backward::down_b);
-  backward.release_weighted_act();
+  backward.finish_with_down();
   const Tensor d_x = compute(kX, &Backward::x);
   const Tensor d_gate_up_bias = compute(kGateUpBias, &Backward::gate_up_bias);
   const Tensor d_gate_up = compute(kGateUp, &Backward::gate_up);
