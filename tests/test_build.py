@@ -127,6 +127,17 @@ def test_the_module_finds_the_library_beside_itself(cpu_tree):
     assert f"[{LIBRARY}]" in dynamic_section and "[$ORIGIN]" in dynamic_section
 
 
+def test_the_jit_module_takes_a_pybind11_that_refuses_the_stable_abi(tmp_path):
+    """As the copy among torch 2.11's headers does."""
+    (tmp_path / "pybind11").mkdir()
+    for header in (toolchain.package_dir("pybind11") / "include" / "pybind11").glob("*.h"):
+        (tmp_path / "pybind11" / header.name).write_text("#ifdef TORCH_TARGET_VERSION\n#error refused\n#endif\n")
+    (host,) = Recipe.with_cuda(Path(__file__).parents[1] / "csrc", None).extension("moefuse").groups
+    files = [file for file in host.files if file.parent.name == "python"]
+    assert files
+    subprocess.run(["c++", "-E", f"-I{tmp_path}", *host.flags, *files], check=True, stdout=subprocess.DEVNULL)
+
+
 def test_only_what_is_stale_is_rebuilt(cpu_tree, monkeypatch):
     everything = cpu_tree.build()
     assert cpu_tree.build() == set()

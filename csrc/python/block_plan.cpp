@@ -1,12 +1,9 @@
 #include "python/block_plan.h"
 
-#include <pybind11/numpy.h>
-
 #include <algorithm>
 
 #include "common/block_plan.h"
 
-namespace py = pybind11;
 using moefuse::BlockGrid;
 
 namespace {

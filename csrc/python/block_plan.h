@@ -1,6 +1,6 @@
 #pragma once
 
-#include <pybind11/pybind11.h>
+#include "python/pybind.h"
 
 // Adds the block-sparse planner to moefuse._native.
-void bind_block_plan(pybind11::module_& module);
+void bind_block_plan(py::module_& module);

@@ -1,11 +1,7 @@
 // moefuse._native: what this build contains, the switch by which tests reach each kernel variant, and the planner.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include "common/overrides.h"
 #include "python/block_plan.h"
-
-namespace py = pybind11;
+#include "python/pybind.h"
 
 namespace {
 
