@@ -120,11 +120,4 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&
 
 #undef MOEFUSE_MMA
 
-// Rounds to the 11 significant bits that the tensor cores read of a float.
-__device__ __forceinline__ uint32_t round_to_tf32(float value) {
-  uint32_t word;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
-  return word;
-}
-
 }  // namespace moefuse::cuda
