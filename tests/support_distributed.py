@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from support import assert_close
+from support_compare import assert_close
 
 HIDDEN, INNER, EXPERTS, TOP_K = 24, 16, 8, 3
 

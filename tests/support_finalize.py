@@ -6,7 +6,8 @@ import torch
 
 import moefuse
 from moefuse import layouts, nn, quant, reference
-from support import TOLERANCE, Case, assert_close, experts_case, normal
+from support import Case, experts_case, normal
+from support_compare import TOLERANCE, assert_close
 
 SIZES = (3, 0, 70, 141, 0, 21)
 STORED = {"plain": lambda w: w, "nz": layouts.to_nz, "prepacked": quant.prepack}

@@ -6,7 +6,8 @@ import torch
 
 import moefuse
 from moefuse import reference
-from support import TOLERANCE, Case, normal
+from support import Case, normal
+from support_compare import TOLERANCE
 
 ROUTER_OPERATORS = ["route", "balance_loss", "z_loss", "softmax_grad", "softmax_grad_front"]
 

@@ -4,7 +4,8 @@ import torch
 
 import moefuse
 from moefuse import BlockSparseLayout, reference
-from support import HALF_TYPES, TOLERANCE, Case, normal
+from support import HALF_TYPES, Case, normal
+from support_compare import TOLERANCE
 
 BLOCK_SIZES = [8, 16, 32, 64, 128]
 # With an empty row and an empty column.

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moefuse import BlockSparseLayout
-from support import assert_close, raises_naming
+from support_compare import assert_close, raises_naming
 from support_sparse import RAGGED, random_gate, random_mask
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse BSR tensor support is in beta")

@@ -5,7 +5,7 @@ import torch
 
 import moefuse
 from moefuse import BlockSparseLayout
-from support import raises_naming
+from support_compare import raises_naming
 from support_sparse import BLOCK_SIZES, RAGGED, random_mask, sparse_case, time_steps, with_tables
 
 WRONG_PRODUCTS = {

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import moefuse
-from support import HALF_TYPES, LAYOUTS, TOLERANCE, assert_close, assert_identical
+from support import HALF_TYPES, LAYOUTS
+from support_compare import TOLERANCE, assert_close, assert_identical
 from support_sparse import random_gate, random_mask, sparse_case, time_steps
 
 SIZES = pytest.mark.parametrize("size", [64, 128])

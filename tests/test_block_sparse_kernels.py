@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from moefuse import BlockSparseLayout, block_sparse_matmul, block_sparse_weight_grad
-from support import FLOAT_TYPES, TOLERANCE, assert_close, assert_identical, embedded
+from support import FLOAT_TYPES, embedded
+from support_compare import TOLERANCE, assert_close, assert_identical
 from support_sparse import product_tolerance, random_gate, random_mask, sparse_case
 
 # `portable` keeps to what the smallest GPUs have: 99 KB of shared memory, and no TMA.

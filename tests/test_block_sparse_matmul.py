@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import moefuse
 from moefuse import BlockSparseLayout
-from support import FLOAT_TYPES, LAYOUTS, Recorder, assert_close, assert_identical, assert_zero, saved_bytes
+from support import FLOAT_TYPES, LAYOUTS, Recorder, saved_bytes
+from support_compare import assert_close, assert_identical, assert_zero
 from support_sparse import BLOCK_SIZES, RAGGED, random_mask, sparse_case
 
 AXES = pytest.mark.parametrize("axis", [-1, 0])

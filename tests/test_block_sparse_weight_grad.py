@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moefuse import BlockSparseLayout, block_sparse_weight_grad, reference
-from support import FLOAT_TYPES, LAYOUTS, Recorder, assert_close, normal
+from support import FLOAT_TYPES, LAYOUTS, Recorder, normal
+from support_compare import assert_close
 from support_sparse import BLOCK_SIZES, RAGGED, product_tolerance, random_gate, random_mask, sparse_case, time_steps
 
 LAYOUT = BlockSparseLayout(RAGGED, 16)

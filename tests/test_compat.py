@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moefuse.compat import gmm
-from support import TOLERANCE, assert_close
+from support_compare import TOLERANCE, assert_close
 
 SIZES, K, N = [33, 0, 130, 1, 20], 40, 56
 ROWS = sum(SIZES)

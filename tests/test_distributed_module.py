@@ -10,7 +10,7 @@ import moefuse
 from moefuse.distributed import ExpertParallel
 from moefuse.nn import MoE
 from ranks import cpu_worlds, on_every_rank, two_ranks
-from support import raises_naming
+from support_compare import raises_naming
 from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, is_last, mesh_of
 
 

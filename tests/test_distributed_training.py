@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from moefuse.distributed import ExpertParallel, clip_grad_norm_, data_parallel, parameter_groups
 from moefuse.nn import MoE
 from ranks import cpu_worlds, on_every_rank
-from support import TOLERANCE
+from support_compare import TOLERANCE
 from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, mesh_of
 
 

@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from ranks import on_every_rank
-from support import TOLERANCE, assert_close, assert_identical, assert_zero, experts_case, raises_naming, reordered
+from support import experts_case, reordered
+from support_compare import TOLERANCE, assert_close, assert_identical, assert_zero, raises_naming
 from support_distributed import EXPERTS, TOP_K, assert_same, is_last
 
 PER_TOKEN = ("x", "expert_ids", "expert_weights", "shared", "grad", "result")

@@ -9,17 +9,8 @@ import pytest
 import torch
 
 from moefuse import grouped_addmm_, quant
-from support import (
-    FLOAT_TYPES,
-    HALF_TYPES,
-    TOLERANCE,
-    addmm_case,
-    assert_close,
-    check_forward,
-    experts_case,
-    grouped_case,
-    reordered,
-)
+from support import FLOAT_TYPES, HALF_TYPES, addmm_case, check_forward, experts_case, grouped_case, reordered
+from support_compare import TOLERANCE, assert_close
 from support_finalize import check, finalize_case, quantized_case, quantized_layer
 from support_router import loss_case, route_case, softmax_case
 

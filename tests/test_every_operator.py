@@ -8,14 +8,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from support import (
-    Recorder,
-    assert_close,
-    assert_identical,
-    experts_case,
-    raises_naming,
-    reordered,
-)
+from support import Recorder, experts_case, reordered
+from support_compare import assert_close, assert_identical, raises_naming
 from support_operators import OPERATORS, operator_case
 from support_sparse import with_tables
 

@@ -7,20 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import (
-    FLOAT_TYPES,
-    GATED,
-    HALF_TYPES,
-    LAYOUTS,
-    UNGATED,
-    assert_close,
-    assert_identical,
-    assert_zero,
-    experts_case,
-    floor_for,
-    random_cases,
-    reordered,
-)
+from support import FLOAT_TYPES, GATED, HALF_TYPES, LAYOUTS, UNGATED, experts_case, floor_for, random_cases, reordered
+from support_compare import assert_close, assert_identical, assert_zero
 
 PER_TOKEN = ["x", "expert_ids", "expert_weights", "shared", "grad"]
 

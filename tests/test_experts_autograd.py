@@ -5,19 +5,8 @@ import gc
 import pytest
 import torch
 
-from support import (
-    GATED,
-    HALF_TYPES,
-    LAYOUTS,
-    TOLERANCE,
-    UNGATED,
-    Recorder,
-    assert_close,
-    assert_identical,
-    experts_case,
-    reordered,
-    saved_bytes,
-)
+from support import GATED, HALF_TYPES, LAYOUTS, UNGATED, Recorder, experts_case, reordered, saved_bytes
+from support_compare import TOLERANCE, assert_close, assert_identical
 
 DIFFERENTIABLE = ["x", "expert_weights", "gate_up", "down", "gate_up_bias", "down_bias", "shared"]
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from support import assert_identical, experts_case, raises_naming
+from support import experts_case
+from support_compare import assert_identical, raises_naming
 
 # Each is the wrong argument, how it is spoiled, and what else the message must hold. The right call has 150 tokens,
 # H = 72, I = 40, E = 5 and k = 2.

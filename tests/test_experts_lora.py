@@ -5,18 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import (
-    FLOAT_TYPES,
-    LAYOUTS,
-    Recorder,
-    assert_identical,
-    experts_case,
-    floor_for,
-    raises_naming,
-    random_cases,
-    reordered,
-    saved_bytes,
-)
+from support import FLOAT_TYPES, LAYOUTS, Recorder, experts_case, floor_for, random_cases, reordered, saved_bytes
+from support_compare import assert_identical, raises_naming
 
 FACTORS = ["gate_up_lora_a", "gate_up_lora_b", "down_lora_a", "down_lora_b"]
 BOTH = {"gate_up": 16, "down": 8}

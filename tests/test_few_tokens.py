@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
-from support import GATED, HALF_TYPES, LAYOUTS, UNGATED, assert_close, assert_identical, experts_case
+from support import GATED, HALF_TYPES, LAYOUTS, UNGATED, experts_case
+from support_compare import assert_close, assert_identical
 
 
 def check(case):

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moefuse import layouts
-from support import FLOAT_TYPES, assert_identical, raises_naming, random_cases, reordered
+from support import FLOAT_TYPES, random_cases, reordered
+from support_compare import assert_identical, raises_naming
 from support_finalize import check, finalize_case, quantized_case
 
 

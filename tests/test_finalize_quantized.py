@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import moefuse
 from moefuse import compat, layouts, quant
-from support import LAYOUTS, Recorder, assert_close, raises_naming, reordered
+from support import LAYOUTS, Recorder, reordered
+from support_compare import assert_close, raises_naming
 from support_finalize import STORED, check, integers, quantized_case
 
 finalize = moefuse.grouped_matmul_finalize_routing

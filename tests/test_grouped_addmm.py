@@ -11,20 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moefuse
-from support import (
-    FLOAT_TYPES,
-    FORMS,
-    HALF_TYPES,
-    LAYOUTS,
-    TOLERANCE,
-    addmm_case,
-    assert_close,
-    assert_identical,
-    raises_naming,
-    random_cases,
-    reordered,
-    saved_bytes,
-)
+from support import FLOAT_TYPES, FORMS, HALF_TYPES, LAYOUTS, addmm_case, random_cases, reordered, saved_bytes
+from support_compare import TOLERANCE, assert_close, assert_identical, raises_naming
 
 ADDMM_FORMS = [*FORMS, "plain"]
 NUMBERS = {"alpha": -0.75, "beta": 1.5}

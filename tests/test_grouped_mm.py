@@ -14,15 +14,13 @@ from support import (
     FORMS,
     HALF_TYPES,
     LAYOUTS,
-    TOLERANCE,
     Recorder,
-    assert_close,
-    assert_identical,
     grouped_case,
     random_cases,
     reordered,
     saved_bytes,
 )
+from support_compare import TOLERANCE, assert_close, assert_identical
 
 RAGGED_AXES = {
     "ragged_m": {"mat_a": 0, "grad": 0, "result": 0},

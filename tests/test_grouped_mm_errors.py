@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from support import assert_identical, grouped_case, locate, raises_naming
+from support import grouped_case
+from support_compare import assert_identical, locate, raises_naming
 
 # Each is a form, the wrong argument, how it is spoiled, and what else the message must hold. The right call has
 # E = 6, M = 40, K = 72 and N = 88, but for the ragged axis, which is 240 long.

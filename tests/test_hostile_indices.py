@@ -9,7 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import moefuse
-from support import Recorder, assert_identical, experts_case
+from support import Recorder, experts_case
+from support_compare import assert_identical
 from support_finalize import finalize_case, quantized_case
 from support_operators import OPERATORS, QUANTIZED, operator_case
 from support_router import route_case

@@ -15,8 +15,9 @@ import custom_activation
 import manual
 import moefuse
 from moefuse.reference import _experts as definition
-from support import FLOAT_TYPES, assert_close, assert_identical, experts_case, raises_naming, reordered
+from support import FLOAT_TYPES, experts_case, reordered
 from support_build import ROOT, needs_sources, quick_compiler
+from support_compare import assert_close, assert_identical, raises_naming
 
 pytestmark = needs_sources
 

@@ -17,19 +17,8 @@ import torch
 import torch.nn.functional as F
 
 from moefuse import grouped_addmm_
-from support import (
-    FLOAT_TYPES,
-    FORMS,
-    HALF_TYPES,
-    LAYOUTS,
-    TOLERANCE,
-    addmm_case,
-    assert_close,
-    assert_identical,
-    experts_case,
-    grouped_case,
-    reordered,
-)
+from support import FLOAT_TYPES, FORMS, HALF_TYPES, LAYOUTS, addmm_case, experts_case, grouped_case, reordered
+from support_compare import TOLERANCE, assert_close, assert_identical
 
 VARIANTS = {
     "portable": {"portable": True},

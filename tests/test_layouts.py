@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from moefuse.layouts import from_nz, to_nz
-from support import LAYOUTS, raises_naming
+from support import LAYOUTS
+from support_compare import raises_naming
 
 BAND_WIDTHS = {torch.bfloat16: 16, torch.float32: 16, torch.int8: 32, torch.int32: 8}
 

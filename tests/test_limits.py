@@ -5,7 +5,8 @@ import torch
 
 import moefuse
 from moefuse import nn, quant
-from support import Recorder, raises_naming
+from support import Recorder
+from support_compare import raises_naming
 
 finalize = moefuse.grouped_matmul_finalize_routing
 EXPERTS, TOP_K, HIDDEN, WIDTH, SLOTS = 4096, 64, 2**22 - 1, 2**30, 2**31 - 1

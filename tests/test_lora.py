@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moefuse import lora, nn
-from support import TOLERANCE, assert_close, assert_identical
+from support_compare import TOLERANCE, assert_close, assert_identical
 
 E, H, I, T, K = 6, 40, 24, 50, 2  # noqa: E741
 

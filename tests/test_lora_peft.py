@@ -9,7 +9,7 @@ import torch
 
 from moefuse import lora
 from moefuse.integrations.peft import fuse_adapters
-from support import TOLERANCE, assert_close
+from support_compare import TOLERANCE, assert_close
 from test_transformers import MODEL_TOLERANCE, config, step, tokens, twins  # noqa: F401
 from test_transformers_families import CLASSES, default_experts
 from transformers_support import assert_all_close, routed_tokens, shrink, takes_path

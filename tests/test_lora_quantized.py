@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from moefuse import lora, nn
-from support import HALF_TYPES, TOLERANCE, Recorder, assert_close
+from support import HALF_TYPES, Recorder
+from support_compare import TOLERANCE, assert_close
 
 E, H, I, K = 5, 128, 64, 2  # noqa: E741
 

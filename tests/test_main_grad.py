@@ -5,17 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import moefuse
-from support import (
-    FLOAT_TYPES,
-    TOLERANCE,
-    Recorder,
-    assert_close,
-    assert_identical,
-    embedded,
-    experts_case,
-    raises_naming,
-    reordered,
-)
+from support import FLOAT_TYPES, Recorder, embedded, experts_case, reordered
+from support_compare import TOLERANCE, assert_close, assert_identical, raises_naming
 
 WEIGHTS = ("gate_up", "down")
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from moefuse import BlockSparseLayout
 from moefuse.nn import BlockSparseLinear
-from support import assert_close, assert_identical, raises_naming
+from support_compare import assert_close, assert_identical, raises_naming
 from support_sparse import RAGGED, random_gate, random_layer, random_mask
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse BSR tensor support is in beta")

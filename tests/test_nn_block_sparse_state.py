@@ -12,7 +12,7 @@ import torch
 import moefuse
 from moefuse import BlockSparseLayout
 from moefuse.nn import BlockSparseLinear
-from support import assert_close, assert_identical, raises_naming
+from support_compare import assert_close, assert_identical, raises_naming
 from support_sparse import RAGGED, random_layer
 
 FIXTURES = Path(__file__).with_name("fixtures")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moefuse import nn, reference
-from support import TOLERANCE, assert_close
+from support_compare import TOLERANCE, assert_close
 
 E, H, I, T, K = 6, 40, 24, 50, 2  # noqa: E741
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from moefuse import nn, reference
-from support import assert_close, assert_identical, raises_naming
+from support_compare import assert_close, assert_identical, raises_naming
 
 HIDDEN, EXPERTS, K = 32, 8, 2
 ROUTING = {"score": "sigmoid", "renormalize": True, "groups": 4, "top_groups": 2, "scale": 2.5}

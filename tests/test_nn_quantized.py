@@ -8,16 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moefuse import nn
-from support import (
-    FLOAT_TYPES,
-    Recorder,
-    assert_close,
-    assert_identical,
-    experts_case,
-    floor_for,
-    raises_naming,
-    random_cases,
-)
+from support import FLOAT_TYPES, Recorder, experts_case, floor_for, random_cases
+from support_compare import assert_close, assert_identical, raises_naming
 from support_finalize import quantized_layer
 
 SMOOTH = ["swiglu", "geglu", "geglu_tanh", "swiglu_oai", "silu", "gelu"]

@@ -12,17 +12,8 @@ import pytest
 import torch
 
 from moefuse import grouped_addmm_
-from support import (
-    FORMS,
-    HALF_TYPES,
-    addmm_case,
-    assert_identical,
-    check_forward,
-    embedded,
-    experts_case,
-    grouped_case,
-    reordered,
-)
+from support import FORMS, HALF_TYPES, addmm_case, check_forward, embedded, experts_case, grouped_case, reordered
+from support_compare import assert_identical
 from support_finalize import STORED, check, finalize_case, quantized_case, quantized_layer
 
 AROUND_FORMS = [1, 16, 17, 0, 32, 33, 64, 65, 128, 129, 161]

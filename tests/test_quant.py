@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moefuse import quant
-from support import FLOAT_TYPES, LAYOUTS, normal, raises_naming
+from support import FLOAT_TYPES, LAYOUTS, normal
+from support_compare import raises_naming
 
 
 def test_int4_has_its_first_column_in_the_lowest_bits(device):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import moefuse
 from moefuse import reference
-from support import FLOAT_TYPES, LAYOUTS, assert_close, assert_identical, raises_naming, random_calls
+from support import FLOAT_TYPES, LAYOUTS, random_calls
+from support_compare import assert_close, assert_identical, raises_naming
 from support_router import route_case, spread_logits
 
 # Every size of team, with rows that can be read in packs and rows that cannot.

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moefuse
-from support import FLOAT_TYPES, LAYOUTS, assert_identical, raises_naming, random_calls
+from support import FLOAT_TYPES, LAYOUTS, random_calls
+from support_compare import assert_identical, raises_naming
 from support_router import loss_case
 
 both = pytest.mark.parametrize("name", ["balance_loss", "z_loss"])

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from moefuse import nn
-from support import assert_identical, experts_case
+from support import experts_case
+from support_compare import assert_identical
 
 HIDDEN, MOST_TOKENS = 128, 2048
 CYCLE = 250  # steps, after which the token counts repeat

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import moefuse
 from moefuse.layouts import to_nz
-from support import FLOAT_TYPES, LAYOUTS, assert_close, assert_identical, raises_naming, random_calls
+from support import FLOAT_TYPES, LAYOUTS, random_calls
+from support_compare import assert_close, assert_identical, raises_naming
 from support_router import softmax_case
 
 both = pytest.mark.parametrize("name", ["softmax_grad", "softmax_grad_front"])

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import moefuse
 from moefuse import layouts, lora, nn, quant
-from support import assert_close
+from support_compare import assert_close
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPERTS, HIDDEN, INNER, TOKENS = 3, 32, 32, 6

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from support import TOLERANCE, assert_close
+from support_compare import TOLERANCE, assert_close
 from transformers_support import assert_all_close, takes_path, transformers
 
 # Errors of single layers add up through a model.

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import TOLERANCE
+from support_compare import TOLERANCE
 from transformers_support import EXPERTS, assert_all_close, results, routed_tokens, shrink, takes_path, transformers
 
 MODELS = Path(transformers.__file__).parent / "models"

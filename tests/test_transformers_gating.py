@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from moefuse.integrations._gating import recognise_gating
 from moefuse.nn import QuantizedExperts
-from support import TOLERANCE, assert_close
+from support_compare import TOLERANCE, assert_close
 from transformers_support import EXPERTS, assert_all_close, results, routed_tokens, shrink, takes_path, transformers
 
 FP32 = TOLERANCE[torch.float32]

@@ -9,7 +9,7 @@ import torch
 
 from moefuse.integrations import _backend
 from moefuse.integrations.transformers import register
-from support import assert_close
+from support_compare import assert_close
 
 transformers = pytest.importorskip("transformers")
 register()
