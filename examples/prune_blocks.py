@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from corpus import python_documentation
 from moefuse import BlockSparseLayout
 from moefuse.nn import BlockSparseLinear
+from options import parse_options
 
 CONTEXT = 16
 GATE_RATE = 0.02
@@ -114,13 +115,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600, help="before pruning; half as many follow (%(default)s)")
     parser.add_argument("--density", type=float, default=0.2, help="the share of blocks to keep (%(default)s)")
-    parser.add_argument("--device", choices=SETTINGS, help="default: cuda if there is a GPU")
-    args = parser.parse_args(argv)
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda was given, but PyTorch sees no GPU")
-    if args.steps < 2:
-        parser.error(f"--steps must be at least 2, but is {args.steps}")
+    args, device = parse_options(parser, argv)
     if not 0 <= args.density <= 1:
         parser.error(f"--density must be from 0 to 1, but is {args.density}")
 

@@ -8,6 +8,7 @@ import torch
 
 import moefuse
 from corpus import python_documentation
+from options import parse_options
 from train_lm import SETTINGS, compute_losses, make_batches, make_model, train
 
 HELD_OUT_BATCHES = 8
@@ -26,13 +27,7 @@ def experts_bytes(model: torch.nn.Module) -> int:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200, help="of training (default: %(default)s)")
-    parser.add_argument("--device", choices=SETTINGS, help="default: cuda if there is a GPU")
-    args = parser.parse_args(argv)
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda was given, but PyTorch sees no GPU")
-    if args.steps < 2:
-        parser.error(f"--steps must be at least 2, but is {args.steps}")
+    args, device = parse_options(parser, argv)
 
     setting, text = SETTINGS[device.type], python_documentation()
     cut = len(text) * 9 // 10

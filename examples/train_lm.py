@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, OlmoeConfig, PreTrainedModel
 
 from corpus import python_documentation
 from moefuse.integrations.transformers import register
+from options import parse_options
 
 STEPS_PER_READING = 10  # reading a loss waits for the GPU, so the progress bar does it only now and then
 
@@ -159,15 +160,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--text", type=Path, metavar="FILE", help="what to train on (default: Python's documentation)")
     parser.add_argument("--steps", type=int, default=200, help="steps in each run (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="for the weights and the batches (default: %(default)s)")
-    parser.add_argument("--device", choices=SETTINGS, help="default: cuda if there is a GPU")
-    args = parser.parse_args(argv)
-
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    args, device = parse_options(parser, argv)
     setting = SETTINGS[device.type]
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda was given, but PyTorch sees no GPU")
-    if args.steps < 2:
-        parser.error(f"--steps must be at least 2, one to warm up and one to time, but is {args.steps}")
     try:
         text = args.text.read_bytes() if args.text else python_documentation()
     except OSError as error:
