@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <vector>
 
+#include "common/overrides.h"
 #include "cuda/launch.cuh"
 
 namespace moefuse::cuda {
@@ -43,18 +45,30 @@ Context::Context(int device, CUstream_st* stream, Allocate allocate)
     throw std::runtime_error("moefuse needs a GPU of architecture 8.0 or newer, but cuda:" + std::to_string(device) +
                              " is older: use another GPU, or the CPU");
   }
+  if (overrides().portable) gpu_ = {gpu_.multiprocessors, 86, std::min(gpu_.shared_bytes, kLeastSharedBytes)};
   // A new thread, autograd's for one, has no driver context until something binds it, and tensor maps need one.
   check(cudaSetDevice(device), "selecting the GPU");
 }
 
 void Context::reserve_shared(const void* kernel, int bytes) const {
+  struct Reservation {
+    int fixed = 0, dynamic = 0;
+  };
   static std::mutex mutex;
-  static std::map<std::pair<const void*, int>, int> reservations;
+  static std::map<std::pair<const void*, int>, Reservation> reservations;
   const std::lock_guard lock(mutex);
-  int& reserved = reservations[{kernel, device_}];
-  if (bytes <= reserved) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
-  reserved = bytes;
+  Reservation& reserved = reservations[{kernel, device_}];
+  if (bytes > reserved.dynamic) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
+    reserved = {static_cast<int>(attributes.sharedSizeBytes), bytes};
+  }
+  // The driver knows only the real limit.
+  if (reserved.fixed + bytes > gpu_.shared_bytes) {
+    throw std::logic_error("moefuse: a kernel wants " + std::to_string(reserved.fixed + bytes) +
+                           " bytes of shared memory, but may have " + std::to_string(gpu_.shared_bytes));
+  }
 }
 
 int* Context::counter() {

@@ -8,10 +8,22 @@ struct CUstream_st;
 
 namespace moefuse::cuda {
 
+constexpr int kLeastSharedBytes = 99 * 1024;  // that a supported GPU gives a CTA
+
+// What the kernels may count on. Where the portable ones are forced, that is no more than a GeForce card has.
 struct Gpu {
   int multiprocessors;
   int capability;    // 90 for 9.0
   int shared_bytes;  // the most that a CTA may have; a multiprocessor has 1 KB more, and each CTA costs that much extra
+
+  // Whether it is a Hopper GPU, and this build has code for those.
+  bool is_tuned() const {
+#ifdef MOEFUSE_WITH_SM90
+    return capability == 90;
+#else
+    return false;
+#endif
+  }
 };
 
 // Lives for one call of an operator, with `device` current.
@@ -30,7 +42,7 @@ class Context {
   // A device counter that starts at zero. One memset serves several kernels.
   int* counter();
 
-  // Allows `kernel` that much dynamic shared memory on this GPU. The driver is asked only the first time.
+  // Allows `kernel` that much dynamic shared memory on this GPU, or throws. The driver is asked only the first time.
   void reserve_shared(const void* kernel, int bytes) const;
 
   // Why a product took a slower kernel than this GPU's best, if one did, for the caller to tell the user.

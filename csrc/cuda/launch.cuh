@@ -38,18 +38,13 @@ void launch(Context& context, Shape shape, void (*kernel)(Parameters...), const 
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-#ifdef MOEFUSE_WITH_SM90
-  const bool may_overlap = context.gpu().capability == 90;
-#else
-  const bool may_overlap = false;  // Code built for an older GPU does not wait.
-#endif
   cudaLaunchConfig_t config{};
   config.gridDim = shape.grid;
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream();
   config.attrs = &overlap;
-  config.numAttrs = may_overlap;
+  config.numAttrs = context.gpu().is_tuned();  // Code built for an older GPU does not wait.
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 

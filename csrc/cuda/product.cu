@@ -1,5 +1,4 @@
 // Chooses among the Hopper GEMM, the portable one and the plain one.
-#include "common/overrides.h"
 #include "cuda/portable/gemm.h"
 #include "cuda/sm90/gemm.h"
 #include "cuda/sm90/quantized/gemm.h"
@@ -52,7 +51,7 @@ const char* try_portable(Context& context, const AnyProduct& product, const Epil
 template <class AnyProduct, class Epilogue>
 void run_on_best(Context& context, const AnyProduct& product, const Epilogue& epilogue) {
   if (product.rows == 0 || product.columns.count == 0 || (product.groups == 0 && !product.zero_rest)) return;
-  const bool on_hopper = context.gpu().capability == 90 && !overrides().portable;
+  const bool on_hopper = context.gpu().capability == 90;
   if (on_hopper) {
     const char* reason = try_tuned(context, product, epilogue);
     if (!reason) return;

@@ -13,16 +13,6 @@ namespace {
 
 using namespace block_sparse;
 
-Means means_of(const Gpu& gpu) {
-  constexpr int kLeastSharedBytes = 99 * 1024;
-  if (overrides().portable) return {std::min(gpu.shared_bytes, kLeastSharedBytes), false};
-#ifdef MOEFUSE_WITH_SM90
-  return {gpu.shared_bytes, gpu.capability == 90};
-#else
-  return {gpu.shared_bytes, false};
-#endif
-}
-
 // Rough times in microseconds, if the blocks lie at random. The constants are an H100's; only their ratios matter.
 class Costs {
  public:
@@ -79,8 +69,7 @@ int choose_band(const SparseProduct& product, const Gpu& gpu) {
 template <class Step>
 bool try_wgmma([[maybe_unused]] Context& context, [[maybe_unused]] const Step& step) {
 #ifdef MOEFUSE_WITH_SM90
-  if (context.gpu().capability == 90 && !overrides().portable && overrides().band < 0)
-    return sm90::block_sparse::try_run(context, step);
+  if (context.gpu().is_tuned() && overrides().band < 0) return sm90::block_sparse::try_run(context, step);
 #endif
   return false;
 }
@@ -89,13 +78,12 @@ bool try_wgmma([[maybe_unused]] Context& context, [[maybe_unused]] const Step& s
 
 void run(Context& context, const SparseProduct& product) {
   if (try_wgmma(context, product)) return;
-  const Means means = means_of(context.gpu());
   const int band = choose_band(product, context.gpu());
-  band == 0 ? multiply_directly(context, product, means) : multiply_streaming(context, product, means, band);
+  band == 0 ? multiply_directly(context, product) : multiply_streaming(context, product, band);
 }
 
 void run(Context& context, const SparseWeightGrad& grad) {
-  if (!try_wgmma(context, grad)) sum_patches(context, grad, means_of(context.gpu()));
+  if (!try_wgmma(context, grad)) sum_patches(context, grad);
 }
 
 }  // namespace moefuse::cuda

@@ -86,7 +86,8 @@ __global__ __launch_bounds__(kMostWarps* kWarp, sizeof(T) == 2 ? kResident : 2) 
 
 }  // namespace
 
-void multiply_directly(Context& context, const SparseProduct& product, Means means) {
+void multiply_directly(Context& context, const SparseProduct& product) {
+  const Gpu& gpu = context.gpu();
   const int size = product.plan.size, lines = product.lines().count;
   const int tiles = ceil_div(product.samples, kDirectSamples);
   const int groups = ceil_div(tiles, kLargestGroup), group = ceil_div(tiles, groups);
@@ -97,11 +98,11 @@ void multiply_directly(Context& context, const SparseProduct& product, Means mea
       constexpr int kWidth = decltype(width)::value;
       constexpr bool kBySamples = decltype(by_samples)::value, kTransposed = decltype(transposed)::value;
       constexpr int kBytes = sizeof(typename Worker<T, kWidth, kBySamples, kTransposed>::Memory);
+      static_assert(kMostWarps * kBytes <= kLeastSharedBytes, "more shared memory than some GPUs have");
       // Lines are split until the GPU is full, or a warp has only a few batches.
       constexpr int kFewBatches = 4;
       const int64_t batches = int64_t{product.plan.blocks} * size * sizeof(T) / kBatchBytes / lines;
-      const int room =
-          context.gpu().multiprocessors * std::min(kMostResident * kMostWarps, means.shared_bytes / kBytes);
+      const int room = gpu.multiprocessors * std::min(kMostResident * kMostWarps, gpu.shared_bytes / kBytes);
       const int warps = std::clamp<int64_t>(std::max<int64_t>(room / ctas, batches / kFewBatches), 2, kMostWarps);
       // The order matters only if some CTAs must wait, and costs a dependent load.
       launch(context, {dim3(ctas), dim3(warps * kWarp), warps * kBytes},

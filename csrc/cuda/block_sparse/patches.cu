@@ -140,20 +140,21 @@ void set_steps(PatchJob& job, const SparseWeightGrad& grad, int first, int sampl
 
 }  // namespace
 
-void sum_patches(Context& context, const SparseWeightGrad& grad, Means means) {
+void sum_patches(Context& context, const SparseWeightGrad& grad) {
   if (grad.step_count == 0) return finish(context, grad, nullptr, 0);
+  const Gpu& gpu = context.gpu();
   const BlockPlan& plan = grad.plan;
   PatchJob job{};
   job.grad = grad;
   job.gate = static_cast<const float*>(grad.gate);
-  job.stages = std::min<int>((means.shared_bytes - sizeof(PatchLists)) / kPatchStageBytes, kMostPatchStages);
-  job.tma = means.tma && grad.step_count <= kMostMappedSteps;
+  job.stages = std::min<int>((gpu.shared_bytes - sizeof(PatchLists)) / kPatchStageBytes, kMostPatchStages);
+  job.tma = gpu.is_tuned() && grad.step_count <= kMostMappedSteps;
 
   for (int first = 0; first < grad.step_count; first += kMostSteps) {
     set_steps(job, grad, first, kBoxBytes / Patch::kChunk / size_of(grad.dtype));
     job.adds = first > 0;
     if (!job.adds) {
-      job.splits = choose_splits(plan, job.rounds, context.gpu().multiprocessors);
+      job.splits = choose_splits(plan, job.rounds, gpu.multiprocessors);
       if (needs_partial_sums(job)) {
         const int64_t sums = int64_t{job.splits} * plan.blocks * plan.size * plan.size;
         job.partial = static_cast<float*>(context.scratch(sums * sizeof(float)));

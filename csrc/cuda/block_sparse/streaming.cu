@@ -205,18 +205,19 @@ __global__ __launch_bounds__((kWidestBand + 1) * kWarp, 1) void stream_tiles(con
 
 }  // namespace
 
-void multiply_streaming(Context& context, const SparseProduct& product, Means means, int band) {
+void multiply_streaming(Context& context, const SparseProduct& product, int band) {
+  const Gpu& gpu = context.gpu();
   const int samples = streamed_samples(size_of(product.dtype));
   const Extent whole = {product.samples, product.lines().length * product.plan.size};
   const Extent box = {product.x.lies_by_samples() ? samples : samples / 2, kChunk};
-  Stream stream{means.tma ? map_of(product.x, product.dtype, whole, box) : CUtensorMap{}, product,
+  Stream stream{gpu.is_tuned() ? map_of(product.x, product.dtype, whole, box) : CUtensorMap{}, product,
                 pack_strips(context, product), band};
   stream.bands = ceil_div(stream.strips.count, band);
   stream.tiles = stream.bands * ceil_div(product.samples, samples);
   // The slots and tasks take up the first kSwizzleAlignment bytes.
-  stream.stages = std::min((means.shared_bytes - kSwizzleAlignment - band * kQueueBytes) / kStageBytes, kMostStages);
-  stream.tma = means.tma;
-  const Shape shape{dim3(std::min(stream.tiles, context.gpu().multiprocessors)), dim3((band + 1) * kWarp),
+  stream.stages = std::min((gpu.shared_bytes - kSwizzleAlignment - band * kQueueBytes) / kStageBytes, kMostStages);
+  stream.tma = gpu.is_tuned();
+  const Shape shape{dim3(std::min(stream.tiles, gpu.multiprocessors)), dim3((band + 1) * kWarp),
                     stream.stages * kStageBytes + band * kQueueBytes};
   with_variant(product.dtype, product.plan.size, product.x, [&](auto type, auto width, auto by_samples) {
     launch(context, shape, stream_tiles<decltype(type), decltype(width)::value, decltype(by_samples)::value>, stream);
