@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import moefuse
-from moefuse import reference
+from moefuse import _native, reference
 from support_compare import (
     TOLERANCE,
     assert_close,
@@ -111,6 +111,10 @@ class Case:
 def check_forward(case, operator=None):
     want = case.map(torch.Tensor.cpu).map(torch.Tensor.double, *case.differentiable).forward(case.reference)
     assert_close(case.forward(operator), want, case.tolerance)
+
+
+def has_hopper_kernels():
+    return torch.cuda.get_device_capability() == (9, 0) and "9.0a" in _native.cuda_architectures
 
 
 def normal(*shape, device, dtype, depth=1):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moefuse
-from support import HALF_TYPES, LAYOUTS
+from support import HALF_TYPES, LAYOUTS, has_hopper_kernels
 from support_compare import TOLERANCE, assert_close, assert_identical
 from support_sparse import random_gate, random_mask, sparse_case, time_steps
 
@@ -16,8 +16,8 @@ LIKE = {"device": "cuda", "dtype": torch.bfloat16}
 
 @pytest.fixture(autouse=True)
 def wgmma(force):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    if not has_hopper_kernels():
+        pytest.skip("needs a Hopper GPU, and a build for it")
     force(portable=False, slabs=4)
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import moefuse
 from moefuse import compat, layouts, quant
-from support import LAYOUTS, Recorder, reordered
+from support import LAYOUTS, Recorder, has_hopper_kernels, reordered
 from support_compare import assert_close, raises_naming
 from support_finalize import STORED, check, integers, quantized_case
 
@@ -47,7 +47,7 @@ def test_the_edges_of_tiles_and_spans(cuda, dtype, bits, stored, hint):
             cuda, dtype, bits, stored=stored, scales=scales, offsets=offsets, k=k, n=n, sizes=AROUND_TILES, out_rows=300
         )
         with warnings.catch_warnings():
-            if torch.cuda.get_device_capability() == (9, 0):
+            if has_hopper_kernels():
                 warnings.filterwarnings("error", "moefuse is using its slower")
             check(case.but(tuning_config=[hint]))
 

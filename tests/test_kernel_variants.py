@@ -17,7 +17,17 @@ import torch
 import torch.nn.functional as F
 
 from moefuse import grouped_addmm_
-from support import FLOAT_TYPES, FORMS, HALF_TYPES, LAYOUTS, addmm_case, experts_case, grouped_case, reordered
+from support import (
+    FLOAT_TYPES,
+    FORMS,
+    HALF_TYPES,
+    LAYOUTS,
+    addmm_case,
+    experts_case,
+    grouped_case,
+    has_hopper_kernels,
+    reordered,
+)
 from support_compare import TOLERANCE, assert_close, assert_identical
 
 VARIANTS = {
@@ -200,8 +210,8 @@ def test_a_graph_restarts_the_tile_order(cuda, variant):
 
 
 def test_the_slower_kernel_is_announced_once_and_only_when_used(cuda):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    if not has_hopper_kernels():
+        pytest.skip("needs a Hopper GPU, and a build for it")
     program = """
 import sys, torch
 from support import FORMS, HALF_TYPES, LAYOUTS, experts_case, grouped_case
