@@ -29,12 +29,13 @@ class Model(torch.nn.Module):
         self.layers = torch.nn.ModuleList(MoE(HIDDEN, INNER, EXPERTS, TOP_K, **options) for _ in range(2))
         for layer in self.layers:
             layer.router.bias[2] = -9
-        self.recompute = False
+        self.recompute = self.in_place = False
 
     def forward(self, x):
         x = self.stem(x)
         for layer in self.layers:
-            x = x + (checkpoint(layer, x, use_reentrant=False) if self.recompute else layer(x))
+            out = checkpoint(layer, x, use_reentrant=False) if self.recompute else layer(x)
+            x = out.add_(x) if self.in_place else x + out
         return x
 
 
@@ -114,6 +115,16 @@ def check_training(device, spread):
     check_steps(Trainer(copy.deepcopy(model), spread), Trainer(model), range(3), device)
 
 
+def check_gradients(model, call, single, run):
+    """`call` runs `model`, and `single` is the same in one process. `run(call, rank)` gives a rank's output."""
+    run(call, dist.get_rank()).square().sum().backward()
+    for rank in range(dist.get_world_size()):
+        (run(single, rank).square().sum() / dist.get_world_size()).backward()
+    for got, (name, want) in zip(model.parameters(), single.named_parameters(), strict=True):
+        if want.requires_grad:
+            assert_same(got.grad, want.grad, 2e-5, name)
+
+
 @pytest.mark.parametrize("spread", [DistributedDataParallel, experts_with_ddp, experts_with_recomputation])
 @on_every_rank
 def test_three_steps_on_a_group(device, spread):
@@ -125,6 +136,16 @@ def test_three_steps_on_a_group(device, spread):
 @on_every_rank
 def test_three_steps_on_a_mesh(device, spread):
     check_training(device, spread)
+
+
+@cpu_worlds
+@on_every_rank
+def test_a_residual_may_be_added_in_place_under_fsdp(device):
+    single, x = Model(device), torch.randn(3, 5, HIDDEN)
+    single.layers[0].shared_expert = single.layers[1].shared_expert = None
+    single.in_place = True
+    spread = experts_with_fsdp(copy.deepcopy(single))
+    check_gradients(spread, spread, single, lambda call, rank: call(x + rank))
 
 
 @cpu_worlds

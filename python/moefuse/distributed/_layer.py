@@ -57,7 +57,9 @@ def run_sharded(
     tokens, ids, weights = map(exchange.dispatch, (tokens, ids, weights))
     options |= {name: local_experts(options[name]) for name in stacks}
     # The shift puts other ranks' experts out of range, so the layer skips their slots.
-    out = exchange.combine(layer(tokens, ids - group.rank() * per_rank, weights, **options)).view(x.shape)
+    out = exchange.combine(layer(tokens, ids - group.rank() * per_rank, weights, **options))
+    # Not a view, from which an in-place operation such as `out += x` would drop FSDP's backward hook.
+    out = torch.ops.aten._unsafe_view(out, x.shape)
     return out if shared is None else out.add(shared, alpha=shared_weight).to(out.dtype)
 
 
