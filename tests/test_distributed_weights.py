@@ -110,6 +110,17 @@ def test_ranks_may_differ_in_whether_their_tokens_need_gradients(device):
     check_outcome({name: part[name].grad for name in names}, case, case.tolerance)
 
 
+@pytest.mark.parametrize("first", ["x", "down"])
+@on_every_rank
+def test_a_second_derivative_is_refused_and_not_left_out(device, first):
+    case = own_part(whole_case(device)).training("x", "down")
+    loss = (case["x"] + case.forward()).square().sum()
+    (slope,) = torch.autograd.grad(loss, case[first], create_graph=True)
+    penalty = (slope.to_local() if first == "down" else slope).square().sum() + case["x"].sum()
+    with raises_naming("second derivative"):
+        torch.autograd.grad(penalty, case["x"])
+
+
 DISAGREEMENTS = {
     "top_k": lambda case: case.map(lambda each: each[:, 1:], "expert_ids", "expert_weights"),
     "hidden_size": lambda case: case.map(lambda x: x[:, 1:], "x"),

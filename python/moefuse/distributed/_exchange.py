@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 Move = Callable[[Tensor], Tensor]
 
@@ -60,10 +59,10 @@ class Exchange:
 class _LinearMap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operand: Tensor, apply: Move, transposed: Move) -> Tensor:
-        ctx.transposed = transposed
+        ctx.moves = transposed, apply
         return apply(operand)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.transposed(grad), None, None
+        # Differentiable, for a second derivative to reach the experts, which refuse it, and not to pass them by.
+        return _LinearMap.apply(grad, *ctx.moves), None, None

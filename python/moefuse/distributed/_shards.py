@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
 
@@ -38,12 +37,11 @@ class _AverageGradient(torch.autograd.Function):
         return shard
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         # The exchange has already brought together the tokens of the ranks along the sharded axis.
         grad = grad / ctx.mesh.size()
         for axis, placement in enumerate(ctx.placements):
             if placement.is_replicate():
                 grad = grad.contiguous()
-                dist.all_reduce(grad, group=ctx.mesh.get_group(axis))
+                dist.all_reduce(grad.detach(), group=ctx.mesh.get_group(axis))
         return grad, None, None
