@@ -2,9 +2,11 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint
 
 import moefuse
 from moefuse.distributed import ExpertParallel
@@ -74,6 +76,8 @@ def test_a_wrong_layer_or_input_raises_on_every_rank(device):
     for changes in {"num_experts": 7}, {"top_k": 1}, {"bias": True}, {"activation": "geglu"}, {"dtype": torch.half}:
         with raises_naming("disagree", f"rank {dist.get_world_size() - 1}"):
             ExpertParallel(moe(**changes) if is_last() else moe())
+    with raises_naming("disagree", "frozen"):
+        ExpertParallel(moe().requires_grad_(is_last()))
     with raises_naming("MoE", "Experts"):
         ExpertParallel(moe().experts)
 
@@ -82,3 +86,33 @@ def test_a_wrong_layer_or_input_raises_on_every_rank(device):
         ExpertParallel(original)
     with raises_naming("x must be" if is_last() else "wrong arguments"):
         layer(torch.randn(5, HIDDEN + is_last(), device=device))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@two_ranks
+@on_every_rank
+def test_a_failure_ahead_of_the_exchange_raises_on_every_rank_and_the_group_lives_on(device, compiled):
+    single, x = MoE(HIDDEN, INNER, EXPERTS, TOP_K), torch.randn(5, HIDDEN)
+    layer = ExpertParallel(copy.deepcopy(single))
+    call = torch.compile(layer, backend="eager") if compiled else layer
+    faults = {
+        "dtype": {"x": x.bfloat16()},
+        "expert_ids": {"x": x, "expert_ids": torch.zeros(4, TOP_K, dtype=torch.int32)},
+        "NoneType": {"x": None},
+    }
+    for word, arguments in faults.items():
+        with pytest.raises(Exception, match=word if is_last() else "wrong arguments"):
+            call(**arguments if is_last() else {"x": x})
+    assert_same(call(x), single(x), 1e-5, "out")
+
+
+@two_ranks
+@on_every_rank
+def test_a_recomputation_that_ends_ahead_of_the_exchange_is_no_failure(device):
+    single, x = MoE(HIDDEN, INNER, EXPERTS, TOP_K, shared_intermediate_size=8), torch.randn(5, HIDDEN)
+    single.requires_grad_(False).shared_expert.requires_grad_()
+    layer = ExpertParallel(copy.deepcopy(single))
+    out = checkpoint(layer, x, use_reentrant=False) if is_last() else layer(x)
+    (out + single(x)).sum().backward()
+    assert_same(layer.shared_expert.down_proj.grad, single.shared_expert.down_proj.grad, 1e-5, "down_proj")
+    assert_same(layer(x), single(x), 1e-5, "out")

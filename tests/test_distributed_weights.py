@@ -151,6 +151,8 @@ def test_one_odd_rank_makes_all_raise_and_the_group_lives_on(device):
             (spoil(case) if is_last() else case).forward()
     with raises_naming("disagree", "grad_enabled"), torch.set_grad_enabled(is_last()):
         case.forward()
+    with raises_naming("disagree", "requires_grad"):
+        case.training("down" if is_last() else "gate_up").forward()
     for name, spoil in FAULTS.items():
         with raises_naming(*[name] if is_last() else ["wrong arguments", str(dist.get_world_size() - 1)]):
             (spoil(case) if is_last() else case).forward()

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from moefuse.distributed._handshake import failing_together, require_agreement
 from moefuse.distributed._shards import require_even_split
 from moefuse.nn.moe import MoE
-from moefuse.nn.router import checked_mask
 
 
 class ExpertParallel(MoE):
@@ -40,14 +39,16 @@ class ExpertParallel(MoE):
         self.mesh, self.hidden_size, self.training = mesh, moe.hidden_size, moe.training
         self.router, self.experts, self.shared_expert = moe.router, moe.experts, moe.shared_expert
 
+    @torch.compiler.disable(recursive=False)  # The parts are still compiled, and errors in compiling them pass here.
     def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Tensor:
-        self._check_on_all_ranks(x, mask)
-        return super().forward(x, mask, expert_ids=expert_ids)
+        with failing_together(*self._group_and_device()):
+            return super().forward(x, mask, expert_ids=expert_ids)
 
     @torch.compiler.disable
-    def _check_on_all_ranks(self, x: Tensor, mask: Tensor | None) -> None:
-        with failing_together(self.mesh.get_group(self.mesh.ndim - 1), self.mesh.device_type):
-            checked_mask(x, mask, self.hidden_size)
+    def _group_and_device(self) -> tuple[dist.ProcessGroup, str]:
+        """Where the experts exchange tokens. They may have moved to a GPU since sharding, or be offloaded from one."""
+        on_gpu = any(each.is_cuda for each in self.experts.parameters())
+        return self.mesh.get_group(self.mesh.ndim - 1), "cuda" if on_gpu else self.mesh.device_type
 
 
 def _mesh_of(group: dist.ProcessGroup | None, weight: Tensor) -> DeviceMesh:
@@ -58,7 +59,8 @@ def _mesh_of(group: dist.ProcessGroup | None, weight: Tensor) -> DeviceMesh:
 
 def _require_same_layer(moe: MoE, mesh: DeviceMesh) -> None:
     facts = {name: f"{list(each.shape)} of {each.dtype}" for name, each in moe.named_parameters()}
-    everyone = [facts | {"router": repr(moe.router), "experts": repr(moe.experts)}]
+    frozen = [name for name, each in moe.experts.named_parameters() if not each.requires_grad]
+    everyone = [facts | {"router": repr(moe.router), "experts": repr(moe.experts), "frozen weights": repr(frozen)}]
     for group in reversed(mesh.get_all_groups()):
         gathered: list[Any] = [None] * group.size()
         dist.all_gather_object(gathered, everyone, group)

@@ -5,13 +5,18 @@ Every rank hears from every other, so all of them find a disagreement, or none d
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moefuse.nn._recomputation import is_recomputing
+
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+_swaps = ContextVar("swaps", default=0)  # How many of these messages the thread has sent.
 
 
 class Terms(NamedTuple):
@@ -39,7 +44,7 @@ def shake_hands(group: dist.ProcessGroup, counts: Tensor, terms: Terms, needs_gr
     sent, received, failed, needs_dx, needs_dw, *columns, checksums = _swap(group, counts, [False, *needs_grad, *terms])
     if any(failed):
         ranks = [rank for rank, flag in enumerate(failed) if flag]
-        raise ValueError(f"the experts got wrong arguments on ranks {ranks} of their group, whose errors say more")
+        raise ValueError(f"ranks {ranks} of the experts' group had wrong arguments or failed. Their errors say more")
     require_agreement(
         {
             name: [FLOAT_TYPES[value] for value in column] if name.endswith("dtype") else column
@@ -48,18 +53,22 @@ def shake_hands(group: dist.ProcessGroup, counts: Tensor, terms: Terms, needs_gr
     )
     if odd := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
         raise ValueError(
-            f"ranks {odd} disagree with rank 0 on a weight's shape or type, on autocast, or on an option of the experts"
+            f"ranks {odd} disagree with rank 0 on a weight's shape, type or requires_grad, on autocast, "
+            "or on an option of the experts"
         )
     return Agreement(sent, received, [any(needs_dx), any(needs_dw)])
 
 
 @contextmanager
 def failing_together(group: dist.ProcessGroup, device: torch.device | str) -> Iterator[None]:
-    """For checks ahead of `shake_hands`. If one fails, the ranks that are waiting there are told, and raise too."""
+    """For code that leads to `shake_hands`. If it fails on the way, the ranks that wait there are told, and raise."""
+    before = _swaps.get()
     try:
         yield
-    except (TypeError, ValueError):
-        _swap(group, torch.zeros(group.size(), dtype=torch.int64, device=device), [True, False, False, *Terms()])
+    except Exception:
+        # A checkpoint ends its recomputation by an exception, which is no failure.
+        if _swaps.get() == before and not is_recomputing():
+            _swap(group, torch.zeros(group.size(), dtype=torch.int64, device=device), [True, False, False, *Terms()])
         raise
 
 
@@ -70,10 +79,12 @@ def require_agreement(values_by_rank: Mapping[str, Sequence[object]]) -> None:
                 raise ValueError(f"the ranks disagree on {name}: rank 0 has {values[0]}, and rank {rank} has {value}")
 
 
+@torch.compiler.disable
 def _swap(group: dist.ProcessGroup, counts: Tensor, fields: Sequence[int]) -> list[list[int]]:
     """Sends each rank its count and the fields. Returns, by rank: the counts sent, those received, and each field."""
     same_for_all = torch.tensor(fields, device="cpu").to(counts.device, non_blocking=True).expand(len(counts), -1)
     outgoing = torch.column_stack([counts, same_for_all])
     incoming = torch.empty_like(outgoing)
+    _swaps.set(_swaps.get() + 1)
     dist.all_to_all_single(incoming, outgoing, group=group)
     return torch.column_stack([counts, incoming]).T.tolist()  # The layer's one wait for the device.

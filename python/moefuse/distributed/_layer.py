@@ -66,7 +66,10 @@ def run_sharded(
 def _checksum(options: dict[str, Any], autocast: torch.dtype | None) -> int:
     """Of all else that the local layer checks. It must refuse on every rank or on none, for none to be left waiting."""
     given = {name: value for name, value in options.items() if value is not None}
-    facts = {name: (each.shape, each.dtype) if isinstance(each, Tensor) else each for name, each in given.items()}
+    facts = {
+        name: (each.shape, each.dtype, each.requires_grad) if isinstance(each, Tensor) else each
+        for name, each in given.items()
+    }
     return zlib.crc32(repr((sorted(facts.items()), autocast)).encode())
 
 
