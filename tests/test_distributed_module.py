@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import moefuse
 from moefuse.distributed import ExpertParallel
-from moefuse.nn import MoE
+from moefuse.lora import LoraExperts
+from moefuse.nn import MoE, QuantizedExperts
 from ranks import cpu_worlds, on_every_rank, two_ranks
 from support_compare import raises_naming
 from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, is_last, mesh_of
@@ -116,3 +117,19 @@ def test_a_recomputation_that_ends_ahead_of_the_exchange_is_no_failure(device):
     (out + single(x)).sum().backward()
     assert_same(layer.shared_expert.down_proj.grad, single.shared_expert.down_proj.grad, 1e-5, "down_proj")
     assert_same(layer(x), single(x), 1e-5, "out")
+
+
+@two_ranks
+@on_every_rank
+def test_what_cannot_be_sharded_is_refused_by_name(device):
+    moe, x = MoE(32, 32, EXPERTS, TOP_K), torch.randn(5, 32)
+    layer = ExpertParallel(copy.deepcopy(moe))
+    moe.experts = QuantizedExperts.from_float(moe.experts, 8)
+    with raises_naming("QuantizedExperts"):
+        ExpertParallel(moe)
+    layer.experts.accumulate_into_main_grad = True
+    with raises_naming("accumulate_into_main_grad", "DTensor"):
+        layer(x)
+    layer.experts = LoraExperts(layer.experts, rank=4)
+    with raises_naming("adapters before sharding"):
+        layer(x)

@@ -7,14 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from moefuse.distributed import ExpertParallel, clip_grad_norm_, data_parallel, parameter_groups
+from moefuse.lora import add_adapters
 from moefuse.nn import MoE
-from ranks import cpu_worlds, on_every_rank
+from ranks import cpu_worlds, on_every_rank, two_ranks
 from support_compare import TOLERANCE
 from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, mesh_of
 
@@ -146,6 +148,19 @@ def test_a_residual_may_be_added_in_place_under_fsdp(device):
     single.in_place = True
     spread = experts_with_fsdp(copy.deepcopy(single))
     check_gradients(spread, spread, single, lambda call, rank: call(x + rank))
+
+
+@two_ranks
+@on_every_rank
+def test_experts_may_be_wrapped_before_they_are_sharded(device):
+    single, x = Model(device), torch.randn(9, HIDDEN)
+    add_adapters(single.layers[0], rank=4, alpha=8)
+    for name, parameter in single.named_parameters():
+        if name.endswith(".b"):
+            torch.nn.init.normal_(parameter, std=0.2)
+    spread = copy.deepcopy(single)
+    spread.layers[1].experts = checkpoint_wrapper(spread.layers[1].experts)
+    check_gradients(spread, experts_with_ddp(spread), single, lambda call, rank: call(x + rank))
 
 
 @cpu_worlds

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from ranks import on_every_rank
+from ranks import cpu_worlds, on_every_rank
 from support import experts_case, reordered
 from support_compare import TOLERANCE, assert_close, assert_identical, assert_zero, raises_naming
 from support_distributed import EXPERTS, TOP_K, assert_same, is_last
@@ -166,3 +166,11 @@ def test_weights_that_are_not_evenly_sharded_by_expert_are_refused(device):
     for placement in Shard(1), Replicate():
         with raises_naming("Shard", "Replicate"):
             whole_case(device).map(functools.partial(by_expert, placement=placement), "gate_up", "down").forward()
+
+
+@cpu_worlds
+@on_every_rank
+def test_a_mesh_whose_ranks_descend_is_refused(device):
+    mesh, case = DeviceMesh(device, list(reversed(range(dist.get_world_size())))), whole_case(device)
+    with raises_naming("ascend"):
+        case.map(lambda each: distribute_tensor(each, mesh, [Shard(0)]), "gate_up", "down").forward()

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from moefuse.distributed._handshake import failing_together, require_agreement
 from moefuse.distributed._shards import require_even_split
 from moefuse.nn.moe import MoE
+from moefuse.nn.quantized import QuantizedExperts
 
 
 class ExpertParallel(MoE):
@@ -72,10 +73,12 @@ def _shard(experts: torch.nn.Module, count: int, mesh: DeviceMesh) -> None:
     stacks = dict(experts.named_parameters())
     if any(isinstance(stack, DTensor) for stack in stacks.values()):
         raise ValueError("moe's experts are already sharded. Apply ExpertParallel once, and before fully_shard")
+    if any(isinstance(module, QuantizedExperts) for module in experts.modules()):
+        raise ValueError("moe's experts are quantised, and QuantizedExperts cannot be sharded")
     if not stacks or list(experts.buffers()) or any(stack.shape[:1] != (count,) for stack in stacks.values()):
         raise ValueError(f"moe's experts must keep all their weights in parameters of shape [{count}, ...]")
     placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
-    for name, stack in stacks.items():
-        owner, _, attribute = name.rpartition(".")
-        sharded = torch.nn.Parameter(distribute_tensor(stack.detach(), mesh, placements), stack.requires_grad)
-        experts.get_submodule(owner).register_parameter(attribute, sharded)
+    for owner in experts.modules():  # Not by the names in `stacks`, from which a wrapper may leave itself out.
+        for name, stack in list(owner.named_parameters(recurse=False)):
+            sharded = torch.nn.Parameter(distribute_tensor(stack.detach(), mesh, placements), stack.requires_grad)
+            owner.register_parameter(name, sharded)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from moefuse._library import autocast_type, cast_type, require_one_device, require_tensors
 from moefuse.distributed._exchange import Exchange, destinations
 from moefuse.distributed._handshake import FLOAT_TYPES, Terms, failing_together, shake_hands
-from moefuse.distributed._shards import expert_group, local_experts, require_even_split
+from moefuse.distributed._shards import expert_group, local_experts, require_even_split, require_group_order
 
 
 @torch.compiler.disable  # The sizes of the messages depend on the routing.
@@ -33,6 +33,10 @@ def run_sharded(
         _check_tokens(x, expert_ids, expert_weights, shared, gate_up)
         _check_weights(stacks, gate_up, options["down"])
         require_even_split(len(gate_up), group.size())
+        require_group_order(gate_up, group)
+        trains = torch.is_grad_enabled() and (gate_up.requires_grad or options["down"].requires_grad)
+        if trains and options.get("accumulate_into_main_grad"):
+            raise ValueError("accumulate_into_main_grad does not work with DTensor weights")
 
     experts, per_rank = len(gate_up), len(gate_up) // group.size()
     tokens, ids, weights = (torch.atleast_2d(each).flatten(0, -2) for each in (x, expert_ids, expert_weights))
@@ -102,4 +106,7 @@ def _check_weights(stacks: dict[str, Tensor], gate_up: DTensor, down: Tensor) ->
     layout = (gate_up.device_mesh, gate_up.placements, len(gate_up))
     for name, stack in stacks.items():
         if not isinstance(stack, DTensor) or (stack.device_mesh, stack.placements, len(stack)) != layout:
-            raise ValueError(f"{name} must be a DTensor with the mesh, placements and number of experts of gate_up")
+            advice = ". Add adapters before sharding the experts" if "lora" in name else ""
+            raise ValueError(
+                f"{name} must be a DTensor with the mesh, placements and number of experts of gate_up{advice}"
+            )

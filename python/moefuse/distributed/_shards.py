@@ -19,6 +19,16 @@ def expert_group(weight: DTensor) -> dist.ProcessGroup:
     return weight.device_mesh.get_group(split[0])
 
 
+def require_group_order(weight: DTensor, group: dist.ProcessGroup) -> None:
+    """PyTorch deals shards out by rank in the group, but slices and saves them by place in the mesh."""
+    axis = next(axis for axis, placement in enumerate(weight.placements) if placement.is_shard())
+    place = weight.device_mesh.get_coordinate()
+    if place is None or place[axis] != group.rank():
+        raise ValueError(
+            f"the ranks must ascend along the mesh's axis of experts, but are {weight.device_mesh.mesh.tolist()}"
+        )
+
+
 def require_even_split(experts: int, ranks: int) -> None:
     if experts == 0 or experts % ranks:
         raise ValueError(f"the number of experts must be a positive multiple of the {ranks} ranks, but is {experts}")
