@@ -1,10 +1,12 @@
 """`ExpertParallel`: what it keeps, how it is called, and what it refuses."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -53,6 +55,25 @@ def test_a_subgroup_with_padding_and_replay_from_the_meta_device(device):
     x = torch.randn(3, 9, HIDDEN).where(mask[..., None], torch.nan)
     with torch.no_grad():
         assert_same(layer(x, mask, expert_ids=ids), single(x, mask, expert_ids=ids), 1e-5, "out")
+
+
+@two_ranks
+@on_every_rank
+def test_experts_go_to_a_device_that_the_groups_backend_serves(device):
+    mesh = mesh_of(2)
+    for backends, made_on, wanted in [
+        ("cuda:nccl", "cpu", "cuda"),
+        ("cuda:nccl", "meta", "cuda"),
+        ("cpu:gloo,cuda:nccl", "cpu", "cpu"),
+        ("cpu:gloo,cuda:nccl", "meta", "cuda"),
+        (dist.get_backend_config(), "meta", "cpu"),
+    ]:
+        with (
+            mock.patch.object(dist, "get_backend_config", return_value=backends),
+            mock.patch.object(DeviceMesh, "from_group", return_value=mesh) as from_group,
+        ):
+            ExpertParallel(MoE(HIDDEN, INNER, EXPERTS, TOP_K, device=made_on))
+        assert from_group.call_args.args[1] == wanted, (backends, made_on)
 
 
 @two_ranks

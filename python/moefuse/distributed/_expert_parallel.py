@@ -53,8 +53,8 @@ class ExpertParallel(MoE):
 
 
 def _mesh_of(group: dist.ProcessGroup | None, weight: Tensor) -> DeviceMesh:
-    backend = dist.get_backend(group)
-    on_gpu = weight.is_cuda or backend == "nccl" or (weight.is_meta and "nccl" in backend)
+    backends = dist.get_backend_config(group)  # As in "cpu:gloo,cuda:nccl", even where the program named none.
+    on_gpu = weight.is_cuda or ("nccl" in backends and (weight.is_meta or "cpu:" not in backends))
     return DeviceMesh.from_group(group or dist.distributed_c10d._get_default_group(), "cuda" if on_gpu else "cpu")
 
 
