@@ -10,14 +10,16 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from moefuse import moe_experts
 from moefuse.distributed import ExpertParallel, clip_grad_norm_, data_parallel, parameter_groups
 from moefuse.lora import add_adapters
 from moefuse.nn import MoE
-from ranks import cpu_worlds, on_every_rank, two_ranks
-from support_compare import TOLERANCE
+from ranks import PATIENCE, cpu_worlds, on_every_rank, two_ranks
+from support_compare import TOLERANCE, raises_naming
 from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, mesh_of
 
 
@@ -161,6 +163,59 @@ def test_experts_may_be_wrapped_before_they_are_sharded(device):
     spread = copy.deepcopy(single)
     spread.layers[1].experts = checkpoint_wrapper(spread.layers[1].experts)
     check_gradients(spread, experts_with_ddp(spread), single, lambda call, rank: call(x + rank))
+
+
+class Branching(Model):
+    def __init__(self, device):
+        super().__init__(device)
+        self.branch = torch.nn.Linear(HIDDEN, HIDDEN, device=device)
+
+    def forward(self, x, takes_branch):
+        return super().forward(self.branch(x) if takes_branch else x)
+
+
+@on_every_rank
+def test_ranks_may_use_different_parameters(device):
+    single, x = Branching(device), torch.randn(9, HIDDEN, device=device)
+    spread = expert_parallel(copy.deepcopy(single))
+    call = data_parallel(spread, find_unused_parameters=True, bucket_cap_mb=0.001)
+    check_gradients(spread, call, single, lambda call, rank: call(x + rank, rank == 0))
+    assert call.process_group._get_backend(torch.device(device)).options._timeout == PATIENCE
+
+
+class OwnWeights(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        moe = MoE(HIDDEN, INNER, EXPERTS, TOP_K)
+        self.router, self.gate_up, self.down = moe.router, moe.experts.gate_up_proj, moe.experts.down_proj
+
+    def forward(self, x):
+        weights, ids = self.router(x)
+        return moe_experts(x, ids, weights, self.gate_up, self.down)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@two_ranks
+@on_every_rank
+def test_data_parallel_leaves_out_the_models_own_sharded_weights(device, wrapped):
+    single, x = OwnWeights(), torch.randn(9, HIDDEN)
+    spread = copy.deepcopy(single)
+    for name in "gate_up", "down":
+        setattr(spread, name, torch.nn.Parameter(distribute_tensor(getattr(single, name), mesh_of(2), [Shard(0)])))
+    call = data_parallel(checkpoint_wrapper(spread) if wrapped else spread)
+    check_gradients(spread, call, single, lambda call, rank: call(x + rank))
+
+
+@cpu_worlds
+@on_every_rank
+def test_copies_of_the_experts_that_nothing_would_average_are_refused_unless_frozen(device):
+    single, x = Model(device), torch.randn(9, HIDDEN)
+    spread = expert_parallel(copy.deepcopy(single), mesh_of(2, dist.get_world_size() // 2)["ep"])
+    with raises_naming("gate_up_proj", "drift"):
+        data_parallel(spread)
+    for layer in *spread.layers, *single.layers:
+        layer.experts.requires_grad_(False)
+    check_gradients(spread, data_parallel(spread), single, lambda call, rank: call(x + rank))
 
 
 @cpu_worlds
