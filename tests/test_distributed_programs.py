@@ -16,6 +16,7 @@ import train_expert_parallel
 from moefuse.nn import MoE
 from ranks import cpu_worlds, on_every_rank
 from support import experts_case
+from support_compare import raises_naming
 from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, mesh_of
 
 
@@ -64,6 +65,10 @@ def check_transformers_plan(device, folder):
     assert_same(got.logits, want.logits, 1e-5, "logits")
     for name, parameter in single.named_parameters():
         assert_same(model.get_parameter(name).grad, parameter.grad, 1e-4, name)
+
+    moefuse.lora.add_adapters(model, rank=4)
+    with raises_naming("adapters", "expert-parallel plan"):
+        model(tokens)
 
 
 @cpu_worlds

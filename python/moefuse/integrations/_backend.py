@@ -27,6 +27,11 @@ def experts_forward(
     down_bias = module.down_proj_bias if module.has_bias else None
     if module.is_transposed:
         up, down = up.mT, down.mT
+    if any(factor is not None and factor.shape[0] != up.shape[0] for factor in lora.values()):
+        raise ValueError(
+            f"{type(module).__name__} runs {up.shape[0]} experts, and its adapters another number: adapters do not "
+            "work under Transformers' expert-parallel plan"
+        )
 
     x, up_bias, down_bias = _cast_like(hidden_states, up), _cast_like(up_bias, up), _cast_like(down_bias, up)
     gating, norm = recognise_gating(module), norm_after_experts(module)

@@ -33,6 +33,11 @@ def save_adapters(model: torch.nn.Module, directory: str | os.PathLike[str]) -> 
         if path and isinstance(module, LoraExperts):
             for name, (key_a, key_b) in _keys(path, list(module.adapters)).items():
                 adapter = adapters[f"{path}.{name}"] = cast(Adapter, module.adapters[name])
+                if hasattr(adapter.a, "device_mesh"):
+                    raise ValueError(
+                        f"the adapters of {path} are sharded over ranks: save them with torch.distributed.checkpoint, "
+                        "or load the full state dict into a model that is not sharded, and pass that"
+                    )
                 tensors[key_a] = adapter.a.detach().flatten(0, 1).cpu().contiguous()
                 tensors[key_b] = adapter.b.detach().permute(1, 2, 0).flatten(1).cpu().contiguous()
     if not adapters:
