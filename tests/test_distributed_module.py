@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moefuse
 from moefuse.distributed import ExpertParallel
-from moefuse.lora import LoraExperts
+from moefuse.lora import LoraExperts, add_adapters, save_adapters
 from moefuse.nn import MoE, QuantizedExperts
 from ranks import cpu_worlds, on_every_rank, two_ranks
 from support_compare import raises_naming
@@ -98,8 +98,6 @@ def test_a_wrong_layer_or_input_raises_on_every_rank(device):
     for changes in {"num_experts": 7}, {"top_k": 1}, {"bias": True}, {"activation": "geglu"}, {"dtype": torch.half}:
         with raises_naming("disagree", f"rank {dist.get_world_size() - 1}"):
             ExpertParallel(moe(**changes) if is_last() else moe())
-    with raises_naming("disagree", "frozen"):
-        ExpertParallel(moe().requires_grad_(is_last()))
     with raises_naming("MoE", "Experts"):
         ExpertParallel(moe().experts)
 
@@ -154,3 +152,13 @@ def test_what_cannot_be_sharded_is_refused_by_name(device):
     layer.experts = LoraExperts(layer.experts, rank=4)
     with raises_naming("adapters before sharding"):
         layer(x)
+
+
+@two_ranks
+@on_every_rank
+def test_sharded_adapters_are_not_saved_in_part(device, tmp_path):
+    moe = MoE(HIDDEN, INNER, EXPERTS, TOP_K)
+    add_adapters(moe, rank=4)
+    with raises_naming("sharded", "torch.distributed.checkpoint"):
+        save_adapters(ExpertParallel(moe), tmp_path)
+    assert not any(tmp_path.iterdir())

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from moefuse.distributed import ExpertParallel, clip_grad_norm_, data_parallel, 
 from moefuse.lora import add_adapters
 from moefuse.nn import MoE
 from ranks import PATIENCE, cpu_worlds, on_every_rank, two_ranks
-from support_compare import TOLERANCE, raises_naming
+from support_compare import TOLERANCE
 from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, mesh_of
 
 
@@ -208,14 +209,16 @@ def test_data_parallel_leaves_out_the_models_own_sharded_weights(device, wrapped
 
 @cpu_worlds
 @on_every_rank
-def test_copies_of_the_experts_that_nothing_would_average_are_refused_unless_frozen(device):
+def test_copies_of_the_experts_that_nothing_would_average_are_announced_unless_frozen(device):
     single, x = Model(device), torch.randn(9, HIDDEN)
     spread = expert_parallel(copy.deepcopy(single), mesh_of(2, dist.get_world_size() // 2)["ep"])
-    with raises_naming("gate_up_proj", "drift"):
+    with pytest.warns(UserWarning, match="gate_up_proj.*drift"):
         data_parallel(spread)
     for layer in *spread.layers, *single.layers:
         layer.experts.requires_grad_(False)
-    check_gradients(spread, data_parallel(spread), single, lambda call, rank: call(x + rank))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*drift")
+        check_gradients(spread, data_parallel(spread), single, lambda call, rank: call(x + rank))
 
 
 @cpu_worlds

@@ -170,7 +170,8 @@ def test_weights_that_are_not_evenly_sharded_by_expert_are_refused(device):
 
 @cpu_worlds
 @on_every_rank
-def test_a_mesh_whose_ranks_descend_is_refused(device):
+def test_a_mesh_whose_ranks_descend_is_announced(device):
     mesh, case = DeviceMesh(device, list(reversed(range(dist.get_world_size())))), whole_case(device)
-    with raises_naming("ascend"):
-        case.map(lambda each: distribute_tensor(each, mesh, [Shard(0)]), "gate_up", "down").forward()
+    with pytest.warns(UserWarning, match="ascend"):
+        got = case.map(lambda each: distribute_tensor(each, mesh, [Shard(0)]), "gate_up", "down").forward()
+    assert_same(got, case.exact()["result"], case.tolerance, "result")

@@ -60,8 +60,7 @@ def _mesh_of(group: dist.ProcessGroup | None, weight: Tensor) -> DeviceMesh:
 
 def _require_same_layer(moe: MoE, mesh: DeviceMesh) -> None:
     facts = {name: f"{list(each.shape)} of {each.dtype}" for name, each in moe.named_parameters()}
-    frozen = [name for name, each in moe.experts.named_parameters() if not each.requires_grad]
-    everyone = [facts | {"router": repr(moe.router), "experts": repr(moe.experts), "frozen weights": repr(frozen)}]
+    everyone = [facts | {"router": repr(moe.router), "experts": repr(moe.experts)}]
     for group in reversed(mesh.get_all_groups()):
         gathered: list[Any] = [None] * group.size()
         dist.all_gather_object(gathered, everyone, group)

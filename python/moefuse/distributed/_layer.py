@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from moefuse._library import autocast_type, cast_type, require_one_device, require_tensors
 from moefuse.distributed._exchange import Exchange, destinations
 from moefuse.distributed._handshake import FLOAT_TYPES, Terms, failing_together, shake_hands
-from moefuse.distributed._shards import expert_group, local_experts, require_even_split, require_group_order
+from moefuse.distributed._shards import expert_group, local_experts, require_even_split, warn_of_two_orders
 
 
 @torch.compiler.disable  # The sizes of the messages depend on the routing.
@@ -33,7 +33,7 @@ def run_sharded(
         _check_tokens(x, expert_ids, expert_weights, shared, gate_up)
         _check_weights(stacks, gate_up, options["down"])
         require_even_split(len(gate_up), group.size())
-        require_group_order(gate_up, group)
+        warn_of_two_orders(gate_up, group)
         trains = torch.is_grad_enabled() and (gate_up.requires_grad or options["down"].requires_grad)
         if trains and options.get("accumulate_into_main_grad"):
             raise ValueError("accumulate_into_main_grad does not work with DTensor weights")

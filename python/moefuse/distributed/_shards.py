@@ -1,5 +1,6 @@
 """Weights that are DTensors, sharded by expert along one axis of their mesh and replicated along any other."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -19,13 +20,15 @@ def expert_group(weight: DTensor) -> dist.ProcessGroup:
     return weight.device_mesh.get_group(split[0])
 
 
-def require_group_order(weight: DTensor, group: dist.ProcessGroup) -> None:
+def warn_of_two_orders(weight: DTensor, group: dist.ProcessGroup) -> None:
     """PyTorch deals shards out by rank in the group, but slices and saves them by place in the mesh."""
     axis = next(axis for axis, placement in enumerate(weight.placements) if placement.is_shard())
     place = weight.device_mesh.get_coordinate()
-    if place is None or place[axis] != group.rank():
-        raise ValueError(
-            f"the ranks must ascend along the mesh's axis of experts, but are {weight.device_mesh.mesh.tolist()}"
+    if place is not None and place[axis] != group.rank():
+        warnings.warn(
+            f"the ranks should ascend along the mesh's axis of experts, but are {weight.device_mesh.mesh.tolist()}. "
+            "moefuse finds the experts where distribute_tensor puts them; a checkpoint would put them elsewhere",
+            stacklevel=2,
         )
 
 

@@ -1,5 +1,6 @@
 """The steps of a training loop at which PyTorch cannot mix plain parameters with DTensors, or mesh with mesh."""
 
+import warnings
 from collections import defaultdict
 from datetime import timedelta
 from typing import Any
@@ -20,7 +21,7 @@ def data_parallel(model: torch.nn.Module, **options: Any) -> DistributedDataPara
     mesh = options.get("device_mesh")
     given = options.get("process_group") if mesh is None else mesh.get_group()
     group = given or dist.distributed_c10d._get_default_group()
-    _require_averaging(sharded, dist.get_process_group_ranks(group))
+    _warn_of_drift(sharded, dist.get_process_group_ranks(group))
     if given is None and any(group in each.device_mesh.get_all_groups() for each in sharded.values()):
         # Where the ranks use different parameters, their buckets fall between different exchanges of tokens. One
         # group would pair the one kind of message with the other.
@@ -48,14 +49,16 @@ def _sharded_parameters(model: torch.nn.Module) -> dict[str, DTensor]:
     return {name: each for name, each in named.items() if isinstance(each, DTensor)}
 
 
-def _require_averaging(sharded: dict[str, DTensor], ranks: list[int]) -> None:
+def _warn_of_drift(sharded: dict[str, DTensor], ranks: list[int]) -> None:
     for name, parameter in sharded.items():
         spanned = parameter.device_mesh.mesh.flatten().tolist()
         if parameter.requires_grad and not set(ranks) <= set(spanned):
-            raise ValueError(
+            warnings.warn(
                 f"{name} averages its gradient over ranks {spanned}, but data_parallel spans {ranks}, so its copies "
-                "would drift apart. Give ExpertParallel a 2-D mesh of all these ranks"
+                "will drift apart unless you average them. Give ExpertParallel a 2-D mesh of all these ranks",
+                stacklevel=3,
             )
+            return
 
 
 def parameter_groups(model: torch.nn.Module) -> list[dict[str, Any]]:
