@@ -12,6 +12,8 @@ using Entries = std::vector<BlockLines::Entry>;
 
 // Samples are taken this many at a time, which bounds the copies and keeps them in cache.
 constexpr int kChunk = 512;
+// The weights' gradient sums over the samples. A BLAS may add a chunk's terms one by one, so fewer err less.
+constexpr int kSummedChunk = 128;
 
 // Dense, and zero at first.
 template <class R>
@@ -52,8 +54,8 @@ Matrix<Real<T>> by_features(const Features& source, int features, Range samples)
 }
 
 template <class Body>
-void for_each_chunk(int samples, const Body& body) {
-  for (int first = 0; first < samples; first += kChunk) body(Range{first, std::min(first + kChunk, samples)});
+void for_each_chunk(int samples, int chunk, const Body& body) {
+  for (int first = 0; first < samples; first += chunk) body(Range{first, std::min(first + chunk, samples)});
 }
 
 template <class R>
@@ -133,7 +135,7 @@ void finish_block(const SparseWeightGrad& args, int64_t block, const Real<T>* su
   const int64_t first = block * area;
   if (args.gate_grad) {
     double total = 0;
-    for (int i = 0; i < area; ++i) total += sums[i] * widen(static_cast<const T*>(args.w)[first + i]);
+    for (int i = 0; i < area; ++i) total += double{sums[i]} * widen(static_cast<const T*>(args.w)[first + i]);
     static_cast<R*>(args.gate_grad)[block] = total;
   }
   if (!args.out) return;
@@ -149,7 +151,7 @@ void finish_block(const SparseWeightGrad& args, int64_t block, const Real<T>* su
 void run(const SparseProduct& product) {
   check_plan(product.plan);
   with_type(product.dtype, [&](auto type) {
-    for_each_chunk(product.samples, [&](Range samples) { multiply<decltype(type)>(product, samples); });
+    for_each_chunk(product.samples, kChunk, [&](Range samples) { multiply<decltype(type)>(product, samples); });
   });
 }
 
@@ -159,7 +161,8 @@ void run(const SparseWeightGrad& args) {
     using T = decltype(type);
     Matrix<Real<T>> sums = {args.plan.blocks, args.plan.size * args.plan.size};
     for (const auto* step = args.steps; step != args.steps + args.step_count; ++step)
-      for_each_chunk(step->samples, [&](Range samples) { add_outer_products<T>(sums, args, *step, samples); });
+      for_each_chunk(step->samples, kSummedChunk,
+                     [&](Range samples) { add_outer_products<T>(sums, args, *step, samples); });
     in_parallel(sums.height, sums.width, [&](int64_t block) { finish_block<T>(args, block, sums[block]); });
   });
 }
