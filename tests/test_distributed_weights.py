@@ -116,6 +116,8 @@ def test_a_second_derivative_is_refused_and_not_left_out(device, first):
     case = own_part(whole_case(device)).training("x", "down")
     loss = (case["x"] + case.forward()).square().sum()
     (slope,) = torch.autograd.grad(loss, case[first], create_graph=True)
+    (plain,) = torch.autograd.grad(loss, case[first], retain_graph=True)
+    torch.testing.assert_close(*(each.to_local() if first == "down" else each for each in (slope, plain)))
     penalty = (slope.to_local() if first == "down" else slope).square().sum() + case["x"].sum()
     with raises_naming("second derivative"):
         torch.autograd.grad(penalty, case["x"])

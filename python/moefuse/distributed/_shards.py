@@ -39,22 +39,25 @@ def require_even_split(experts: int, ranks: int) -> None:
 
 def local_experts(weight: DTensor) -> Tensor:
     """This rank's shard. As under data parallelism, its gradient is that of the mean of the ranks' losses."""
-    local: Tensor = _AverageGradient.apply(weight.to_local(), weight.device_mesh, weight.placements)
+    local: Tensor = _AverageGradient.apply(weight.to_local(), weight)
     return local
 
 
 class _AverageGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, mesh: Any, placements: Any) -> Tensor:
-        ctx.mesh, ctx.placements = mesh, placements
+    def forward(ctx: Any, shard: Tensor, weight: DTensor) -> Tensor:
+        ctx.mesh, ctx.placements = weight.device_mesh, weight.placements
         return shard
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         # The exchange has already brought together the tokens of the ranks along the sharded axis.
         grad = grad / ctx.mesh.size()
         for axis, placement in enumerate(ctx.placements):
             if placement.is_replicate():
                 grad = grad.contiguous()
                 dist.all_reduce(grad.detach(), group=ctx.mesh.get_group(axis))
-        return grad, None, None
+        if torch.is_grad_enabled():
+            # In PyTorch 2.11 the backward pass of `to_local` cuts the graph, which would lose a second derivative.
+            return None, DTensor.from_local(grad, ctx.mesh, ctx.placements)
+        return grad, None
