@@ -76,24 +76,24 @@ def liger_layer(layer: Layer, inputs: Inputs) -> Forward:
 
 
 def sonic_layer(layer: Layer, inputs: Inputs) -> Forward:
+    """What its top-k layer does after the router. Its public call for given routes allows any k, and is slower."""
     if not inputs.x.is_cuda:
         raise Unavailable("needs a GPU")
-    function, swiglu = peer("sonicmoe").moe_general_routing_inputs, peer("sonicmoe.enums").ActivationType.SWIGLU
-    token_of_slot = torch.arange(layer.slots, dtype=torch.int32, device=inputs.x.device) // layer.top_k
-    return lambda: function(
-        x=inputs.x,
-        router_scores=inputs.expert_weights.flatten(),
-        token_indices=token_of_slot,
-        expert_indices=inputs.expert_ids.flatten(),
-        w1=inputs.gate_up.permute(1, 2, 0),
-        b1=None,
-        w2=inputs.down.permute(1, 2, 0),
-        b2=None,
-        E=layer.experts,
-        stream_id=torch.cuda.current_stream().cuda_stream,
-        activation_type=swiglu,
-        concat_layout=True,
-    )[0]
+    sonic, swiglu = peer("sonicmoe.functional"), peer("sonicmoe.enums").ActivationType.SWIGLU
+    ids, k = inputs.expert_ids, layer.top_k
+
+    def forward() -> torch.Tensor:
+        counts, starts = ids.new_empty(layer.experts), ids.new_empty(layer.experts + 1)
+        maps = [ids.new_empty(layer.slots) for _ in range(3)]  # between rows, tokens and slots
+        sonic.TC_topk_router_metadata_triton(ids, layer.experts, counts, starts, *maps)
+        shared = (k, *maps, None, False, swiglu)
+        gate_up, down = inputs.gate_up.permute(1, 2, 0), inputs.down.permute(1, 2, 0)
+        a, h = sonic._UpProjection.apply(
+            inputs.x, gate_up, None, starts, layer.slots, *shared, False, not layer.interleaved
+        )
+        return sonic._DownProjection.apply(a, h, down, None, inputs.expert_weights, starts, layer.tokens, *shared)
+
+    return forward
 
 
 LAYERS: dict[str, Callable[[Layer, Inputs], Forward]] = {

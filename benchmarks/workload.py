@@ -22,6 +22,7 @@ class Layer:
     routing: Literal["natural", "skewed", "skipping"] = "natural"
     dtype: torch.dtype = torch.bfloat16
     gpt_oss: bool = False  # Transposed, interleaved and biased weights, and the clamped activation.
+    interleaved: bool = False  # Gate and up rows alternate. Only moefuse and SonicMoE take that with plain SwiGLU.
 
     @property
     def slots(self) -> int:
@@ -112,7 +113,7 @@ def make_inputs(layer: Layer, device: torch.device) -> Inputs:
 def arguments(layer: Layer, inputs: Inputs) -> dict[str, Any]:
     """The keyword arguments of `moefuse.moe_experts` and of its reference."""
     gpt_oss = {"activation": "swiglu_oai", "interleaved": True, "alpha": GPT_OSS_ALPHA, "limit": GPT_OSS_LIMIT}
-    return {**inputs.tensors(), **(gpt_oss if layer.gpt_oss else {})}
+    return {**inputs.tensors(), **(gpt_oss if layer.gpt_oss else {"interleaved": layer.interleaved})}
 
 
 def reference_forward(layer: Layer, inputs: Inputs) -> Tensor:

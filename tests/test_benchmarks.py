@@ -30,7 +30,8 @@ def run(module, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("suite", "cases"), [("layer", 1), ("sweep", 4), ("products", 6), ("decode", 3), ("router", 6), ("softmax", 2)]
+    ("suite", "cases"),
+    [("layer", 1), ("sonic", 1), ("sweep", 4), ("products", 6), ("decode", 3), ("router", 6), ("softmax", 2)],
 )
 def test_every_contender_is_right_and_timed(run, suite, cases):
     status, results = run(suite)

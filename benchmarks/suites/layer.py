@@ -1,5 +1,7 @@
 """The whole layer, forward and backward, on the shapes of real models."""
 
+from collections.abc import Callable
+
 import torch
 
 from ..contest import Entry, add_rates, contest, reported
@@ -24,21 +26,25 @@ def bare_products(training: Training) -> Entry:
     return Entry(step)
 
 
-def measure(layer: Layer, options: Options) -> dict[str, Record]:
-    training = Training(layer, options.device)
+def against_bmm(training: Training, enter: Callable[[str], Entry], options: Options) -> dict[str, Record]:
     entries = {}
 
-    def enter(name: str) -> Entry:
-        entries[name] = bare_products(training) if name == "bmm" else training.enter(name)
+    def remembered(name: str) -> Entry:
+        entries[name] = bare_products(training) if name == "bmm" else enter(name)
         return entries[name]
 
-    records = contest(enter, options)
+    records = contest(remembered, options)
     add_rates(records, training.flops, "bmm")
     for name, record in records.items():
         if name in options.profiled and "ms" in record and options.device.type == "cuda":
             with reported(record, "no_profile"):
                 record["kernels"] = kernel_times(entries[name].step, round(options.window_ms / record["ms"]))
     return records
+
+
+def measure(layer: Layer, options: Options) -> dict[str, Record]:
+    training = Training(layer, options.device)
+    return against_bmm(training, training.enter, options)
 
 
 SUITE = Suite(
