@@ -54,7 +54,7 @@ int main(int count, char** words) {
   const Tensor gate_up = noise({kExperts, 2 * kInner, kHidden}), down = noise({kExperts, kHidden, kInner});
   const Tensor ids = make({kTokens, kTopK}, ScalarType::Int, device, [](int i) { return i % kExperts; });
 
-  // The schemas are at the ends of csrc/ops/experts_forward.cpp and experts_backward.cpp.
+  // The schemas are at the ends of csrc/ops/layer/forward.cpp and backward.cpp.
   constexpr auto kNone = std::nullopt;
   const std::string activation = "swiglu";
   const auto kept = call("moefuse::_experts", 4, x, ids, weights, gate_up, down, /*biases*/ kNone, kNone,

@@ -36,7 +36,7 @@ class Part:
 
 
 def files_named(*patterns: str) -> list[str]:
-    return [str(file) for pattern in patterns for file in sorted(ROOT.glob(f"tests/test_{pattern}.py"))]
+    return [str(file) for pattern in patterns for file in sorted(ROOT.glob(f"tests/**/test_{pattern}.py"))]
 
 
 def marked(*marks: str) -> list[str]:

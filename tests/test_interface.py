@@ -5,6 +5,7 @@ Compatible additions pass. Run as a script, this pins them too; it refuses to pi
 
 import importlib
 import inspect
+import re
 import sys
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def public_callables():
 
 def present_interface():
     """Each name, with the text of its parameters."""
-    schemas = [str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("moefuse::")]
+    schemas = [str(schema) for schema in torch._C._jit_get_all_schemas() if re.match("moefuse::[^_]", schema.name)]
     return split([*(f"{name}{bare_signature(value)}" for name, value in public_callables()), *schemas])
 
 

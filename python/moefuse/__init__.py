@@ -4,15 +4,15 @@ import importlib
 from types import ModuleType
 
 from moefuse import compat, integrations, jit, layouts, lora, nn, quant, reference
-from moefuse._addmm import grouped_addmm, grouped_addmm_
-from moefuse._block_layout import BlockSparseLayout
-from moefuse._block_sparse import block_sparse_matmul, block_sparse_weight_grad
-from moefuse._experts import moe_experts
-from moefuse._finalize import grouped_matmul_finalize_routing
-from moefuse._grouped import grouped_mm
-from moefuse._route import route
-from moefuse._router_losses import balance_loss, z_loss
-from moefuse._softmax_grad import softmax_grad, softmax_grad_front
+from moefuse._layer.experts import moe_experts
+from moefuse._products.addmm import grouped_addmm, grouped_addmm_
+from moefuse._products.finalize import grouped_matmul_finalize_routing
+from moefuse._products.grouped import grouped_mm
+from moefuse._router.losses import balance_loss, z_loss
+from moefuse._router.route import route
+from moefuse._router.softmax_grad import softmax_grad, softmax_grad_front
+from moefuse._sparse.layout import BlockSparseLayout
+from moefuse._sparse.matmul import block_sparse_matmul, block_sparse_weight_grad
 
 __all__ = [
     "BlockSparseLayout",

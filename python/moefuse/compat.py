@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moefuse._finalize import decode_scale, grouped_matmul_finalize_routing
-from moefuse._grouped import grouped_mm
 from moefuse._library import require_tensors
+from moefuse._products.finalize import decode_scale, grouped_matmul_finalize_routing
+from moefuse._products.grouped import grouped_mm
 
 __all__ = ["gmm", "npu_grouped_matmul_finalize_routing"]
 

@@ -12,7 +12,7 @@ _measure = Primitive("_measure")
 
 __all__ = ["Stats", "pack_int4", "prepack", "quantize_per_token", "quantize_weight", "stats", "unpack_int4"]
 
-_PANEL_BYTES = 128  # of a prepacked line; see csrc/ops/quantized_weights.cpp
+_PANEL_BYTES = 128  # of a prepacked line; see csrc/ops/products/quantized_weights.cpp
 _TALLIES = 1024  # enough to keep a GPU busy
 
 

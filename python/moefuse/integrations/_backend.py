@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._experts import moe_experts
-from moefuse._grouped import grouped_mm
-from moefuse._unfused import Product, unfused_experts
+from moefuse._layer.experts import moe_experts
+from moefuse._layer.unfused import Product, unfused_experts
+from moefuse._products.grouped import grouped_mm
 from moefuse.integrations._gating import norm_after_experts, recognise_gating
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.modules import module as torch_module
 
-from moefuse._experts import ACTIVATIONS
+from moefuse._layer.experts import ACTIVATIONS
 from moefuse.integrations._formula import Formula, branches_on_none, read_formula
 
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu", "oai": "swiglu_oai"}

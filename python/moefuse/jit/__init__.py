@@ -12,7 +12,7 @@ from torch import Tensor
 import moefuse
 from moefuse import _library
 from moefuse._build import BuildError
-from moefuse._experts import add_activation, moe_experts
+from moefuse._layer.experts import add_activation, moe_experts
 from moefuse.jit._activation import Activation
 from moefuse.jit._builder import Builder
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._finalize import grouped_matmul_finalize_routing
+from moefuse._layer.unfused import Product, unfused_experts
 from moefuse._library import autocast_type, cast_type
-from moefuse._unfused import Product, unfused_experts
+from moefuse._products.finalize import grouped_matmul_finalize_routing
 from moefuse.reference._experts import _activate
 
 

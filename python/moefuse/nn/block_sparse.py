@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from moefuse._block_checks import check_shape
-from moefuse._block_layout import BlockSparseLayout
-from moefuse._block_sparse import block_sparse_matmul, check_layout
-from moefuse.nn import _block_state
-from moefuse.nn._block_init import INITIALISERS, default_bias_, sharded_like
-from moefuse.nn._block_pruning import keep_blocks, largest_blocks, refill, require_resizable
+from moefuse._sparse import state as stored
+from moefuse._sparse.checks import check_shape
+from moefuse._sparse.initialization import INITIALISERS, default_bias_, sharded_like
+from moefuse._sparse.layout import BlockSparseLayout
+from moefuse._sparse.matmul import block_sparse_matmul, check_layout
+from moefuse._sparse.pruning import keep_blocks, largest_blocks, refill, require_resizable
 
 
 class BlockSparseLinear(torch.nn.Module):
@@ -26,7 +26,7 @@ class BlockSparseLinear(torch.nn.Module):
         feature_axis: -1 for x [..., C], or 0 for x [C, n].
     """
 
-    format_version = _block_state.FORMAT_VERSION
+    format_version = stored.FORMAT_VERSION
 
     weight: Parameter
     bias: Parameter | None
@@ -55,7 +55,7 @@ class BlockSparseLinear(torch.nn.Module):
         self.in_features, self.out_features = layout.shape
         dtype = dtype or torch.get_default_dtype()
         wanted = {"weight": True, "bias": bias, "gate": gated, "gain": normalize}
-        for name, shape in _block_state.parameter_shapes(layout).items():
+        for name, shape in stored.parameter_shapes(layout).items():
             values = torch.empty(shape, device=device, dtype=_gate_type(dtype) if name == "gate" else dtype)
             self.register_parameter(name, Parameter(values) if wanted[name] else None)
         self.layout = layout
@@ -118,9 +118,9 @@ class BlockSparseLinear(torch.nn.Module):
     def from_state_dict(cls, state_dict: Mapping[str, Tensor], prefix: str = "", *, feature_axis: int = -1) -> Self:
         """The layer whose keys start with `prefix`, with its weight's type and device."""
         state = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
-        layout = _block_state.read_layout(state, prefix)
+        layout = stored.read_layout(state, prefix)
         names = ["weight", *(name for name in ("bias", "gate", "gain") if prefix + name in state)]
-        _block_state.check_parameters(state, prefix, layout, names)
+        stored.check_parameters(state, prefix, layout, names)
         options: dict[str, Any] = {"bias": "bias" in names, "gated": "gate" in names, "normalize": "gain" in names}
         w = state[prefix + "weight"]
         layer = cls(layout, **options, feature_axis=feature_axis, device="meta", dtype=w.dtype)
@@ -198,12 +198,12 @@ class BlockSparseLinear(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(_block_state.stored_layout(self.layout, prefix))
+        destination.update(stored.stored_layout(self.layout, prefix))
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
-        layout_keys = [prefix + key for key in _block_state.LAYOUT_KEYS]
+        layout_keys = [prefix + key for key in stored.LAYOUT_KEYS]
         if any(key in state for key in (prefix + "weight", *layout_keys)):
             self._make_room_for(state, prefix)
         else:
@@ -213,11 +213,11 @@ class BlockSparseLinear(torch.nn.Module):
 
     def _make_room_for(self, state: Mapping[str, Any], prefix: str) -> None:
         """Takes the state's layout, after all checks. An equal layout is kept, and with it any captured graph."""
-        layout = _block_state.read_layout(state, prefix)
+        layout = stored.read_layout(state, prefix)
         if layout.shape != self.layout.shape:
             raise RuntimeError(f"{prefix}layout.shape is {layout.shape}, but this layer's is {self.layout.shape}")
         own = [name for name, _ in self.named_parameters(recurse=False, remove_duplicate=False)]
-        _block_state.check_parameters(state, prefix, layout, own)
+        stored.check_parameters(state, prefix, layout, own)
         if not self.weight.is_meta and any(state[prefix + name].is_meta for name in own):
             raise RuntimeError(f"{prefix}weight and the other parameters must have values, but are on the meta device")
         if layout == self.layout:

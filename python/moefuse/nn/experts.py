@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._experts import ACTIVATIONS, moe_experts
+from moefuse._layer.experts import ACTIVATIONS, moe_experts
 
 
 class Experts(torch.nn.Module):

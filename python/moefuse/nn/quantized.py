@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from moefuse import quant
-from moefuse._experts import ACTIVATIONS
+from moefuse._layer.experts import ACTIVATIONS
+from moefuse._layer.quantized import quantized_experts
 from moefuse._library import autocast_type, cast_type, require_tensors
 from moefuse._limits import require_few_slots
-from moefuse._quantized_experts import quantized_experts
 from moefuse.nn._float_experts import is_experts, read_experts
 from moefuse.nn._quantized_lora import adapted_forward
 from moefuse.nn.experts import Experts

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moefuse._route import route
-from moefuse._router_losses import as_flags, balance_loss, count_experts, z_loss
+from moefuse._router.losses import as_flags, balance_loss, count_experts, z_loss
+from moefuse._router.route import route
 from moefuse.nn._recomputation import add_once_, is_recomputing
 
 

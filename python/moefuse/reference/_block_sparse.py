@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moefuse._block_layout import BlockSparseLayout
+from moefuse._sparse.layout import BlockSparseLayout
 
 from ._types import product_type, widened
 

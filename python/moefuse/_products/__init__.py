@@ -1,0 +1,1 @@
+"""Grouped GEMMs on their own, with their epilogues."""

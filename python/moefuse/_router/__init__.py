@@ -1,0 +1,1 @@
+"""The router's operators and its auxiliary losses."""

@@ -1,0 +1,1 @@
+"""Gated block-sparse products. No MoE path uses them."""

@@ -1,0 +1,73 @@
+"""Choosing a layer's blocks, and changing their number under a live parameter."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from moefuse._sparse.checks import checked_block_size
+from moefuse._sparse.layout import BlockSparseLayout
+
+
+def largest_blocks(dense: Tensor, block_size: int, density: float) -> BlockSparseLayout:
+    """Of blocks with equal norms, the earlier rows and columns win."""
+    size = checked_block_size(block_size)
+    if not isinstance(dense, Tensor) or not dense.is_floating_point():
+        kind = getattr(dense, "dtype", type(dense).__name__)
+        raise TypeError(f"dense must be a torch.nn.Linear or a tensor of floats, but is {kind}")
+    if dense.dim() != 2 or any(features % size for features in dense.shape):
+        raise ValueError(f"dense must be [C, K], multiples of block_size {size}, but has shape {list(dense.shape)}")
+    if not 0 <= density <= 1:
+        raise ValueError(f"density must be from 0 to 1, but is {density}")
+    if dense.is_meta:
+        raise ValueError("dense must have values, but is on the meta device")
+    blocks = dense.detach().reshape(dense.shape[0] // size, size, dense.shape[1] // size, size)
+    norms = torch.linalg.vector_norm(blocks, dim=(1, 3), dtype=torch.promote_types(dense.dtype, torch.float32)).cpu()
+    if norms.isnan().any():
+        raise ValueError("dense must not hold NaN")
+    ranks = norms.flatten().argsort(descending=True, stable=True).argsort()
+    return BlockSparseLayout(ranks.view(norms.shape) < round(density * len(ranks)), size)
+
+
+def require_resizable(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        if type(parameter) is not torch.nn.Parameter:
+            raise RuntimeError(
+                f"only plain parameters can take another layout, but this layer has a {type(parameter).__name__}. "
+                "Prune or load it before it is sharded or parametrised."
+            )
+
+
+def refill(parameter: Tensor, values: Tensor) -> None:
+    """Gives the parameter values of another shape. It stays the object that optimizers know, and loses its gradient."""
+    parameter.grad = None
+    # While an old loss lives, autograd holds gradients to the old shape. Only a change of type makes it forget.
+    other_type = torch.float32 if values.dtype == torch.float64 else torch.float64
+    with torch.inference_mode(parameter.is_inference()):
+        parameter.data = values.new_empty(0, dtype=other_type)
+        parameter.data = values if values.is_inference() == parameter.is_inference() else values.clone()
+    torch.autograd.graph.increment_version(parameter)
+
+
+def keep_blocks(parameters: Sequence[Tensor], kept: Tensor, optimizer: torch.optim.Optimizer | None) -> None:
+    """Cuts parameters [blocks, ...] down to the blocks `kept`, with their gradients and the optimizer's state."""
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {type(optimizer).__name__}")
+
+    def cut(tensor: Tensor) -> Tensor:
+        return tensor[kept.to(tensor.device)]
+
+    changes = []  # None is made until all can be.
+    for parameter in parameters:
+        state = {} if optimizer is None else optimizer.state.get(parameter, {})
+        arrays = {name: value for name, value in state.items() if isinstance(value, Tensor) and value.dim() > 0}
+        if strangers := [name for name, value in arrays.items() if len(value) != len(kept)]:
+            raise ValueError(
+                f"optimizer does not keep {', '.join(strangers)} by blocks: prune without it, and renew it"
+            )
+        grad = None if parameter.grad is None else cut(parameter.grad)
+        changes.append((parameter, cut(parameter), grad, state, {name: cut(value) for name, value in arrays.items()}))
+    for parameter, values, grad, state, arrays in changes:
+        refill(parameter, values)
+        parameter.grad = grad
+        state.update(arrays)
