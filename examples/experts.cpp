@@ -54,19 +54,24 @@ int main(int count, char** words) {
   const Tensor gate_up = noise({kExperts, 2 * kInner, kHidden}), down = noise({kExperts, kHidden, kInner});
   const Tensor ids = make({kTokens, kTopK}, ScalarType::Int, device, [](int i) { return i % kExperts; });
 
-  // The schemas are at the ends of csrc/ops/layer/forward.cpp and backward.cpp.
+  // The schemas follow the `fields` in csrc/ops/layer: layer.h, forward.cpp and backward.h.
   constexpr auto kNone = std::nullopt;
-  const std::string activation = "swiglu";
-  const auto kept = call("moefuse::_experts", 4, x, ids, weights, gate_up, down, /*biases*/ kNone, kNone,
-                         /*adapters*/ kNone, kNone, kNone, kNone, /*shared*/ kNone, activation, /*interleaved*/ false,
-                         /*limit*/ kNone, /*alpha*/ 1.0, /*shared_weight*/ 1.0, /*autocast*/ kNone, /*keep_h*/ true);
-  const auto grads = call("moefuse::_experts_backward", 10, /*grad*/ x, kept[1], kept[2], kept[3], x, weights, gate_up,
-                          down, /*biases*/ kNone, kNone, /*adapters*/ kNone, kNone, kNone, kNone, activation,
-                          /*interleaved*/ false, /*limit*/ kNone, /*alpha*/ 1.0, /*autocast*/ kNone,
-                          /*wanted: a bit for each gradient*/ int64_t{0b1111});
+  constexpr int64_t kFloats = 0, kSwiglu = 0;
+  const auto call_layer = [&](const char* name, int results, const auto&... more) {
+    return call(name, results, x, /*offs*/ kNone, weights,                                       //
+                gate_up, /*quantised*/ kNone, kNone, kNone, kFloats, /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,
+                /*up*/ kNone, kNone, kNone, kNone, kFloats,                                          //
+                down, /*quantised*/ kNone, kNone, kNone, kFloats, /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,
+                kSwiglu, /*interleaved*/ false, /*limit*/ kNone, /*alpha*/ 1.0, /*scale_inputs*/ false, /*fp8*/ false,
+                /*autocast*/ kNone, more...);
+  };
+  const auto kept = call_layer("moefuse::_experts", 5, ids, /*shared*/ kNone, /*shared_weight*/ 1.0, /*keep_h*/ true);
+  const auto grads = call_layer("moefuse::_experts_backward", 11, /*grad*/ x, kept[1], kept[2], kept[3], kept[4],
+                                /*for x, weights, gate_up*/ true, true, true, /*up*/ false, /*down*/ true,
+                                /*biases*/ false, false, /*LoRA*/ false, false, false, false);
   print("out", kept[0]);
   print("d_x", grads[0]);
   print("d_weights", grads[1]);
   print("d_gate_up", grads[2]);
-  print("d_down", grads[3]);
+  print("d_down", grads[4]);
 }

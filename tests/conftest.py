@@ -105,6 +105,13 @@ def force(cuda):
 
 
 @pytest.fixture
+def choose(device):
+    """The same, for the choices that the CPU has too."""
+    yield _native.force
+    _native.force()
+
+
+@pytest.fixture
 def deterministic():
     torch.use_deterministic_algorithms(True)
     yield

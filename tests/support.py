@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -22,7 +23,7 @@ from support_compare import (
 HALF_TYPES = [torch.bfloat16, torch.float16]
 FLOAT_TYPES = [*HALF_TYPES, torch.float32]
 GATED = ["swiglu", "geglu", "geglu_tanh", "reglu", "swiglu_oai"]
-UNGATED = ["silu", "gelu", "relu", "relu2"]
+UNGATED = ["silu", "gelu", "relu", "relu2", "gelu_tanh"]
 FORMS = ["ragged_m", "ragged_k", "ragged_n", "batched"]
 
 
@@ -170,6 +171,35 @@ def experts_case(
         arguments[f"{name}_lora_b"] = normal(experts, outputs, rank, depth=2 * rank, **like)
     grad = normal(tokens, hidden, **like)
     return Case(moefuse.moe_experts, reference.moe_experts, arguments | options, grad, TOLERANCE[dtype])
+
+
+def with_up_apart(case):
+    """The same call with the gates and the up values in two tensors."""
+    gate, up = (half.contiguous() for half in case["gate_up"].chunk(2, 1))
+    return case.but(gate_up=gate, up=up)
+
+
+def on_sorted_rows(case, *, weighted=True):
+    """A call of `grouped_experts` with as many rows for each expert, on a case of k = 1 without a shared input."""
+    ids = case["expert_ids"].flatten()
+    offs = torch.bincount(ids[ids >= 0], minlength=len(case["down"])).cumsum(0).int()
+    arguments = {name: value for name, value in case.arguments.items() if not name.startswith(("expert_", "shared"))}
+    arguments |= {"offs": offs} | ({"row_weights": case["expert_weights"].flatten()} if weighted else {})
+    return Case(moefuse.grouped_experts, reference.grouped_experts, arguments, case.grad, case.tolerance)
+
+
+def on_packed(case, quantize):
+    """The same call on the frozen weights that `quantize(stack, parts)` gives. The reference has their values."""
+    stacks = [name for name in ("gate_up", "up", "down") if name in case.arguments]
+    halves = "up" not in stacks and case.arguments.get("activation") not in UNGATED and not case.arguments.get("interleaved")
+    packed = {name: quantize(case[name], 1 + (halves and name == "gate_up")) for name in stacks}
+
+    def exact(**arguments):
+        values = {name: each.dequantize(case["x"].dtype).to(arguments["x"]) for name, each in packed.items()}
+        return case.reference(**arguments, **values)
+
+    rest = {name: value for name, value in case.arguments.items() if name not in stacks}
+    return Case(partial(case.operator, **packed), exact, rest, case.grad, case.tolerance)
 
 
 def floor_for(x, ids):

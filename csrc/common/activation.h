@@ -95,6 +95,7 @@ struct Activation {
     switch (curve) {
       case Curve::kSwish: return body(Ungated<Curve::kSwish>{});
       case Curve::kGelu: return body(Ungated<Curve::kGelu>{});
+      case Curve::kGeluTanh: return body(Ungated<Curve::kGeluTanh>{});
       case Curve::kRelu: return body(Ungated<Curve::kRelu>{});
       default: return body(Ungated<Curve::kReluSquared>{});
     }

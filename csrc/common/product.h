@@ -27,12 +27,18 @@ struct Gather {
   int size = 0;
 };
 
+// The row that `row` stands for, or -1.
+MOEFUSE_INLINE int gathered(Gather gather, int row) {
+  return !gather.index ? row : within(gather.index[row], gather.size) ? gather.index[row] : -1;
+}
+
 // The order in which the result's columns are computed. It is the stored order, unless the columns are a gate half and
 // an up half: then slabs come from the two halves in turn, so that each gate meets its up value in one slice.
 struct Columns {
   int count;
   bool halves = false;
 
+  MOEFUSE_INLINE bool is_up(int position) const { return halves && unsigned(position) / kSlab % 2; }
   MOEFUSE_INLINE int computed() const { return halves ? 2 * round_up(count / 2, kSlab) : count; }
 
   // Past the end of a half, this names a column that the epilogue will ignore, and perhaps none.
@@ -43,7 +49,8 @@ struct Columns {
   }
 };
 
-// More depth for a product that is split by rows: a x b is added to its sums. This `a` is never gathered.
+// More depth for a product that is split by rows, as LoRA gives it: a x b is added to the sums.
+// This `a` is never gathered.
 struct Extension {
   int depth = 0;
   Operand a = {}, b = {};
@@ -55,23 +62,49 @@ struct Forecast {
   int count = 0;
 };
 
-struct Product {
-  DType dtype;  // of a, b and bias
+// The groups that one launch computes. Rows past the last group count as one group more.
+struct Window {
+  int first = 0, count = 1 << 30;
+
+  MOEFUSE_INLINE bool holds(int group) const { return within(group - first, count); }
+};
+
+// What every kind of product has, and every kernel honours: all but the right factor.
+struct Problem {
+  DType dtype;  // of the operands and the bias
   Split split;
   int groups, rows, depth;
   Columns columns;
   Indices ends;  // where each group ends on the split axis
-  Operand a, b;
+  Operand a;
   Gather gather = {};
   const void* bias = nullptr;  // [groups, columns]
   bool zero_rest = false;      // whether rows past the last group reach the epilogue, as zeros
-  Extension extension = {};
+
+  int stripe = 1 << 30;  // about how many columns all the groups should finish before any goes on
+
+  bool is_empty() const { return rows == 0 || columns.count == 0 || (groups == 0 && !zero_rest); }
+};
+
+// A product of two float operands.
+struct Product : Problem {
+  static constexpr int kExtensions = 2;
+
+  Operand b;
+  const void* b_up = nullptr;  // With `halves`: the up half of B, if it lies apart. It has the strides of `b`.
+  Extension extensions[kExtensions] = {};
+  Window window = {};
 
   // For products so short that the wait for the previous kernel matters. Neither changes the result.
   Forecast forecast = {};     // like B, older than the previous kernel
   bool ends_settled = false;  // whether `ends` is older than the previous kernel
 
-  int stripe = 1 << 30;  // about how many columns all the groups should finish before any goes on
+  // In bytes, how far the up half of B lies from where it would if it followed the gates.
+  MOEFUSE_INLINE int64_t up_gap() const {
+    if (!b_up) return 0;
+    const int64_t gates = columns.count / 2 * b.outer_stride * size_of(dtype);
+    return reinterpret_cast<intptr_t>(b_up) - reinterpret_cast<intptr_t>(b.data) - gates;
+  }
 };
 
 }  // namespace moefuse

@@ -1,7 +1,7 @@
 // A grouped product whose weights are integers, described without torch.
 #pragma once
 
-#include "common/product.h"
+#include "common/epilogue/all.h"
 
 namespace moefuse {
 
@@ -33,9 +33,9 @@ struct QuantizedWeights {
   }
 };
 
-// The groups split the rows, and `w` takes the place of `b`. If `a` is int8, `dtype` is that of the bias and the
+// The groups split the rows, and the columns are in stored order. If `a` is int8, `dtype` is that of the bias and the
 // result.
-struct QuantizedProduct : Product {
+struct QuantizedProduct : Problem {
   QuantizedWeights w;
   bool transposed = false;         // whether the depth runs along w's width, as in backward; not with `integer`
   bool integer = false;            // whether `a` is int8
@@ -60,6 +60,9 @@ struct QuantizedProduct : Product {
     return integer ? value * scale + offset : (value + offset) * scale;
   }
 };
+
+// Its kernels have these epilogues alone, and for w transposed only the first.
+using QuantizedEpilogue = std::variant<Store, Activate, Finalize>;
 
 // Whether a scale for each column, applied to the finished sums, is all that the weights need.
 MOEFUSE_INLINE bool scales_last(const QuantizedProduct& product) {

@@ -4,9 +4,40 @@
 // rows.
 #pragma once
 
+#include <cmath>
+
 #include "common/product.h"
 
 namespace moefuse {
+
+// Which expert, slot and token each of the products' rows belongs to.
+struct Order {
+  int experts, rows;
+  Indices ends;
+  // Both are absent for rows that came sorted: each is its own slot and token.
+  const int32_t* slots = nullptr;
+  Gather tokens = {};
+
+  MOEFUSE_INLINE bool is_grouped(int64_t row) const { return experts > 0 && row < ends[experts - 1]; }
+
+  // These two give -1 if there is none.
+  MOEFUSE_INLINE int slot_of(int row) const { return gathered({slots, rows}, row); }
+  MOEFUSE_INLINE int token_of(int row) const { return gathered(tokens, row); }
+
+  // The expert whose group holds `row`, or `experts` if none does.
+  MOEFUSE_INLINE int expert_of(int row) const {
+    int low = 0, high = experts;
+    while (low < high) {
+      const int middle = (low + high) / 2;
+      if (ends[middle] > row) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    return low;
+  }
+};
 
 // The result of the sort, as views of one int32 array.
 struct Plan {
@@ -21,21 +52,7 @@ struct Plan {
   MOEFUSE_INLINE int32_t* token_of_row() const { return slot_of_row() + slots(); }
   MOEFUSE_INLINE int32_t* row_of_slot() const { return token_of_row() + slots(); }  // -1 if skipped
 
-  MOEFUSE_INLINE Gather gather() const { return {token_of_row(), tokens}; }
-
-  // The expert whose group holds `row`, or `experts` if none does.
-  MOEFUSE_INLINE int expert_of_row(int row) const {
-    int low = 0, high = experts;
-    while (low < high) {
-      const int middle = (low + high) / 2;
-      if (ends()[middle] > row) {
-        high = middle;
-      } else {
-        low = middle + 1;
-      }
-    }
-    return low;
-  }
+  Order order() const { return {experts, slots(), {ends()}, slot_of_row(), {token_of_row(), tokens}}; }
 };
 
 // Fills a plan by a stable counting sort.
@@ -67,27 +84,50 @@ struct Combine {
   double shared_weight = 0;
 };
 
-// row_weights[row] = weights[slot of row].
+// row_weights[row] = weights[slot of row], or 1 if there are none; 0 past the last group.
 struct SortWeights {
-  Plan plan;
+  Order order;
   Floats weights, row_weights;
 
   template <class R>
   MOEFUSE_INLINE void move(int row) const {
-    const int slot = plan.slot_of_row()[row];
-    row_weights.set(row, within(slot, plan.slots()) ? weights.get<R>(slot) : R(0));
+    const int slot = order.slot_of(row);
+    row_weights.set(row, slot < 0 || !order.is_grouped(row) ? R(0) : weights ? weights.get<R>(slot) : R(1));
   }
 };
 
-// out[slot] = the sum of its row's slab sums + <dout[token], down_bias[expert]>, or 0 if it was skipped.
-struct WeightGrad {
-  Plan plan;
-  int slabs;
-  const void* slab_sums;  // [slabs, slots] Real
+// out[row] = factor * source[token of row]; zeros past the last group.
+//
+// The factor is the row's weight, if there are any. With `powers` it is only a power of two near that weight, which is
+// divided by it. That keeps fp16 gradients in the range where the eager layer has them, which weighs dout first.
+struct SortRows {
+  Order order;
   int width;
-  Floats dout;
-  int64_t dout_stride;
-  Floats down_bias;  // of dout's type; optional
+  Floats source;
+  int64_t source_stride;
+  void* out;  // of the source's type
+  int64_t out_stride;
+  void* row_weights = nullptr;  // [rows] Real
+  float* powers = nullptr;      // [rows], written
+
+  // The routing weight's gradient does not shrink with that weight, so the row must stay clear of the subnormals.
+  static MOEFUSE_INLINE float power_for(float weight, float greatest) {
+    const float wanted = fminf(fmaxf(fabsf(weight), 0x1p-5f / greatest), 1);
+    return bit_cast<float>(bit_cast<uint32_t>(fmaxf(wanted, 0x1p-24f)) & 0x7f800000u);
+  }
+};
+
+// out[slot] = its row's slab sums / power + <tokens[token], partners[expert or row]>, or 0 if it was skipped.
+struct WeightGrad {
+  Order order;
+  int slabs;
+  const void* slab_sums;  // [slabs, rows] Real
+  const float* powers;    // [rows], from SortRows; 1 if absent
+  int width;
+  Floats tokens;
+  int64_t token_stride;
+  Floats partners;  // dense, of the tokens' type; optional
+  bool partners_by_row;
   Floats out;
 };
 

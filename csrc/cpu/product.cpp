@@ -44,45 +44,64 @@ Tensor real_matrix(const T* data, const Axis& down, const Axis& across) {
   return matrix;
 }
 
+// [rows, columns], over the given depth.
 template <class T>
-Tensor sums_of(const Product& product, int group, Range rows, Range depth) {
-  const int columns = product.columns.count;
+Tensor multiply(const Problem& problem, const Operand& b, int columns, int group, Range rows, Range depth) {
   Tensor sums = torch::stable::empty({rows.size(), columns}, kRealType<T>);
   if (depth.size() == 0) return torch::stable::zero_(sums);
 
-  const auto start = [&](const Operand& operand) {
-    return static_cast<const T*>(operand.data) + group * operand.group_stride;
-  };
-  Axis a_rows = {rows, product.a.outer_stride}, a_depth = {depth, product.a.depth_stride};
-  (product.split == Split::kRows ? a_rows : a_depth).gather = product.gather;
-  multiply_into(sums, real_matrix(start(product.a), a_rows, a_depth),
-                real_matrix(start(product.b), {depth, product.b.depth_stride}, {{0, columns}, product.b.outer_stride}));
+  const auto start = [&](const Operand& operand) { return advance<const T>(operand.data, group * operand.group_stride); };
+  Axis a_rows = {rows, problem.a.outer_stride}, a_depth = {depth, problem.a.depth_stride};
+  (problem.split == Split::kRows ? a_rows : a_depth).gather = problem.gather;
+  multiply_into(sums, real_matrix(start(problem.a), a_rows, a_depth),
+                real_matrix(start(b), {depth, b.depth_stride}, {{0, columns}, b.outer_stride}));
   return sums;
 }
 
+// Adds `terms` to the sums from column `first` on.
 template <class T>
-void add_extension(const Tensor& sums, const Product& product, int group, Range rows) {
-  Product extension = product;
-  extension.a = product.extension.a;
-  extension.b = product.extension.b;
-  extension.gather = {};
-  const Tensor terms = sums_of<T>(extension, group, rows, {0, product.extension.depth});
-  auto* first = static_cast<Real<T>*>(sums.data_ptr());
-  std::transform(first, first + sums.numel(), static_cast<const Real<T>*>(terms.data_ptr()), first, std::plus());
+void add(const Tensor& sums, const Tensor& terms, int first) {
+  const int64_t width = terms.size(1);
+  for (int64_t line = 0; line < sums.size(0); ++line) {
+    auto* to = static_cast<Real<T>*>(sums.data_ptr()) + line * sums.size(1) + first;
+    std::transform(to, to + width, static_cast<const Real<T>*>(terms.data_ptr()) + line * width, to, std::plus());
+  }
 }
 
 template <class T>
-Tensor sums_of(const QuantizedProduct& product, int group, Range rows, Range depth) {
-  return depth.size() > 0 ? quantized_sums(product, group, rows) : sums_of<T>(Product(product), group, rows, depth);
+void add_extensions(const Tensor& sums, const Product& product, int group, Range rows) {
+  for (const Extension& extension : product.extensions) {
+    if (extension.depth == 0 || group == product.groups) continue;
+    Problem more = product;
+    more.a = extension.a;
+    more.gather = {};
+    add<T>(sums, multiply<T>(more, extension.b, product.columns.count, group, rows, {0, extension.depth}), 0);
+  }
 }
 
-template <class T, class AnyProduct, class Op>
-void run_group(const AnyProduct& product, const Op& op, int group, Range rows, Range depth) {
+template <class T>
+Tensor sums_of(const Product& product, int group, Range rows, Range depth) {
+  const int columns = product.columns.count;
+  const Tensor sums = multiply<T>(product, product.b, columns, group, rows, product.b_up ? Range{} : depth);
+  if (product.b_up) {
+    Operand up = product.b;
+    up.data = product.b_up;
+    add<T>(sums, multiply<T>(product, product.b, columns / 2, group, rows, depth), 0);
+    add<T>(sums, multiply<T>(product, up, columns / 2, group, rows, depth), columns / 2);
+  }
+  add_extensions<T>(sums, product, group, rows);
+  return sums;
+}
+
+// Gives a group's sums, [rows, columns] of Real<T>.
+using SumsOf = std::function<Tensor(int group, Range rows, Range depth)>;
+
+template <class T, class Op>
+void run_group(const Problem& product, const Op& op, const SumsOf& sums_of, int group, Range rows, Range depth) {
   using Value = typename Op::Value;
   if (rows.size() == 0) return;
   const Columns columns = product.columns;
-  const Tensor tensor = sums_of<T>(product, group, rows, depth);
-  if (product.extension.depth > 0 && group < product.groups) add_extension<T>(tensor, product, group, rows);
+  const Tensor tensor = sums_of(group, rows, depth);
   const auto* sums = static_cast<const Real<T>*>(tensor.data_ptr());
   const bool has_bias = product.bias && group < product.groups;
   const T* bias = has_bias ? static_cast<const T*>(product.bias) + int64_t{group} * columns.count : nullptr;
@@ -103,8 +122,8 @@ void run_group(const AnyProduct& product, const Op& op, int group, Range rows, R
   for (int line = 0; line < rows.size(); ++line) finish(line);
 }
 
-template <class T, class AnyProduct, class Op>
-void run_groups(const AnyProduct& product, const Op& op) {
+template <class T, class Op>
+void run_groups(const Problem& product, const Op& op, Window window, const SumsOf& sums_of) {
   const Range all_rows = {0, product.rows}, all_depth = {0, product.depth};
   const bool by_rows = product.split == Split::kRows, by_depth = product.split == Split::kDepth;
   std::vector<Range> ranges;
@@ -113,11 +132,17 @@ void run_groups(const AnyProduct& product, const Op& op) {
   if (product.columns.count == 0) return;
 
   for (int group = 0; group < product.groups; ++group) {
-    run_group<T>(product, op, group, by_rows ? ranges[group] : all_rows, by_depth ? ranges[group] : all_depth);
+    if (!window.holds(group)) continue;
+    run_group<T>(product, op, sums_of, group, by_rows ? ranges[group] : all_rows, by_depth ? ranges[group] : all_depth);
   }
-  if (by_rows && product.zero_rest) {
-    run_group<T>(product, op, product.groups, {ranges.empty() ? 0 : ranges.back().end, product.rows}, {0, 0});
+  if (by_rows && product.zero_rest && window.holds(product.groups)) {
+    run_group<T>(product, op, sums_of, product.groups, {ranges.empty() ? 0 : ranges.back().end, product.rows}, {0, 0});
   }
+}
+
+template <class T, class Epilogues>
+void finish_groups(const Problem& product, const Epilogues& any, Window window, const SumsOf& sums_of) {
+  with_epilogue(any, [&](const auto& epilogue) { run_groups<T>(product, op_of<T>(epilogue), window, sums_of); });
 }
 
 }  // namespace
@@ -130,30 +155,34 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b) {
   torch::stable::detail::to<Tensor>(stack[0]);  // owns a reference
 }
 
-template <class Epilogue>
-void run(const Product& product, const Epilogue& epilogue) {
+void run(const Product& product, const AnyEpilogue& epilogue) {
   with_type(product.dtype, [&](auto type) {
     using T = decltype(type);
-    run_groups<T>(product, typename Epilogue::template Op<T>(epilogue));
+    finish_groups<T>(product, epilogue, product.window,
+                     [&](int group, Range rows, Range depth) { return sums_of<T>(product, group, rows, depth); });
   });
 }
 
-template <class Epilogue>
-void run(const QuantizedProduct& product, const Epilogue& epilogue) {
-  with_type(product.dtype, [&](auto type) {
+void run(const Fp8Product& product, const AnyEpilogue& epilogue) {
+  const Product& pairs = product.pairs;
+  with_type(pairs.dtype, [&](auto type) {
     using T = decltype(type);
-    if constexpr (sizeof(T) < 8) run_groups<T>(product, typename Epilogue::template Op<T>(epilogue));
+    finish_groups<T>(pairs, epilogue, pairs.window, [&](int group, Range rows, Range depth) {
+      const Tensor sums = fp8_sums(product, group, rows, depth);
+      add_extensions<T>(sums, pairs, group, rows);
+      return sums;
+    });
   });
 }
 
-template void run(const QuantizedProduct&, const Store&);
-template void run(const QuantizedProduct&, const Activate&);
-template void run(const QuantizedProduct&, const ActivateGrad&);
-template void run(const QuantizedProduct&, const Finalize&);
-template void run(const Product&, const Store&);
-template void run(const Product&, const Addmm&);
-template void run(const Product&, const Activate&);
-template void run(const Product&, const ActivateGrad&);
-template void run(const Product&, const Finalize&);
+void run(const QuantizedProduct& product, const QuantizedEpilogue& epilogue) {
+  with_type(product.dtype, [&](auto type) {
+    using T = decltype(type);
+    finish_groups<T>(product, epilogue, {}, [&](int group, Range rows, Range depth) {
+      if (depth.size() > 0) return quantized_sums(product, group, rows);
+      return multiply<T>(product, {}, product.columns.count, group, rows, depth);
+    });
+  });
+}
 
 }  // namespace moefuse::cpu

@@ -1,6 +1,7 @@
-// What the products with float and with quantised weights share.
+// What the products of all kinds share.
 #pragma once
 
+#include "common/fp8.h"
 #include "common/quantized.h"
 #include "cpu/loops.h"
 
@@ -14,5 +15,6 @@ void multiply_into(const torch::stable::Tensor& out, const torch::stable::Tensor
 
 // [rows, columns] fp32.
 torch::stable::Tensor quantized_sums(const QuantizedProduct& product, int group, Range rows);
+torch::stable::Tensor fp8_sums(const Fp8Product& product, int group, Range rows, Range depth);
 
 }  // namespace moefuse::cpu

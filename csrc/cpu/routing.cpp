@@ -65,28 +65,50 @@ void run(const Combine& combine) {
 }
 
 void run(const SortWeights& sort) {
-  for (int row = 0; row < sort.plan.slots(); ++row) {
+  for (int row = 0; row < sort.order.rows; ++row) {
     sort.row_weights.dtype == DType::kFloat64 ? sort.move<double>(row) : sort.move<float>(row);
   }
 }
 
-void run(const WeightGrad& grad) {
-  const Plan& plan = grad.plan;
-  with_type(grad.dout.dtype, [&](auto type) {
+void run(const SortRows& sort) {
+  with_type(sort.source.dtype, [&](auto type) {
     using T = decltype(type);
-    in_parallel(plan.slots(), grad.slabs + (grad.down_bias ? grad.width : 0), [&](int64_t row) {
-      const int expert = plan.expert_of_row(row), token = plan.token_of_row()[row], slot = plan.slot_of_row()[row];
+    auto* weights = static_cast<Real<T>*>(sort.row_weights);
+    in_parallel(sort.order.rows, sort.width, [&](int64_t row) {
+      const int token = sort.order.is_grouped(row) ? sort.order.token_of(row) : -1;
+      const auto value = [&](int i) { return token < 0 ? 0 : load<T, 1>(sort.source.data, token * sort.source_stride + i)[0]; };
+      Real<T> factor = weights ? weights[row] : 1;
+      if (sort.powers) {
+        float greatest = 0;
+        for (int i = 0; i < sort.width; ++i) greatest = std::max<float>(greatest, std::abs(value(i)));
+        factor = sort.powers[row] = SortRows::power_for(factor, greatest);
+        weights[row] /= factor;
+      }
+      T* out = static_cast<T*>(sort.out) + row * sort.out_stride;
+      for (int i = 0; i < sort.width; ++i) out[i] = narrow<T>(factor * value(i));
+    });
+  });
+}
+
+void run(const WeightGrad& grad) {
+  const Order& order = grad.order;
+  with_type(grad.tokens.dtype, [&](auto type) {
+    using T = decltype(type);
+    in_parallel(order.rows, grad.slabs + (grad.partners ? grad.width : 0), [&](int64_t row) {
+      const int expert = order.expert_of(row), token = order.token_of(row), slot = order.slot_of(row);
       double sum = 0;
-      if (expert < plan.experts && within(token, plan.tokens)) {
+      if (expert < order.experts && token >= 0) {
         for (int64_t slab = 0; slab < grad.slabs; ++slab) {
-          sum += static_cast<const Real<T>*>(grad.slab_sums)[slab * plan.slots() + row];
+          sum += static_cast<const Real<T>*>(grad.slab_sums)[slab * order.rows + row];
         }
-        for (int column = 0; column < grad.width && grad.down_bias; ++column) {
-          sum += load<T, 1>(grad.dout.data, token * grad.dout_stride + column)[0] *
-                 load<T, 1>(grad.down_bias.data, int64_t{expert} * grad.width + column)[0];
+        if (grad.powers) sum /= grad.powers[row];
+        const int64_t partner = grad.partners_by_row ? row : expert;
+        for (int column = 0; column < grad.width && grad.partners; ++column) {
+          sum += load<T, 1>(grad.tokens.data, token * grad.token_stride + column)[0] *
+                 load<T, 1>(grad.partners.data, partner * grad.width + column)[0];
         }
       }
-      if (within(slot, plan.slots())) grad.out.set(slot, sum);
+      if (slot >= 0) grad.out.set(slot, sum);
     });
   });
 }

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "common/block_sparse.h"
-#include "common/epilogue/activate.h"
-#include "common/epilogue/activate_grad.h"
-#include "common/epilogue/addmm.h"
-#include "common/epilogue/finalize.h"
-#include "common/epilogue/store.h"
+#include "common/epilogue/all.h"
+#include "common/formats/packed.h"
+#include "common/fp8.h"
 #include "common/output.h"
 #include "common/quantized.h"
 #include "common/quantizers.h"
@@ -16,14 +14,21 @@
 
 namespace moefuse::cpu {
 
-template <class Epilogue>
-void run(const Product& product, const Epilogue& epilogue);
-template <class Epilogue>
-void run(const QuantizedProduct& product, const Epilogue& epilogue);
+void run(const Product& product, const AnyEpilogue& epilogue);
+void run(const QuantizedProduct& product, const QuantizedEpilogue& epilogue);
+void run(const Fp8Product& product, const AnyEpilogue& epilogue);
+
+void run(const Decode& decode);
+void run(const CastRows& cast);
+void run(const CastMatrices& cast);
+void run(const ListPanels& list);
+void run(const CastSlots& cast);
+void run(const TransposeCodes& transpose);
 
 void run(const Sort& sort);
 void run(const Combine& combine);
 void run(const SortWeights& sort);
+void run(const SortRows& sort);
 void run(const WeightGrad& grad);
 void run(const GroupSum& sum);
 void run(const StartOutput& start);

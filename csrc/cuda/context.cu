@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/overrides.h"
-#include "cuda/launch.cuh"
+#include "cuda/driver.cuh"
 
 namespace moefuse::cuda {
 namespace {
@@ -35,6 +35,12 @@ std::vector<Gpu> describe_gpus() {
   return gpus;
 }
 
+bool has_driver_context() {
+  static const auto get_current = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext current = nullptr;
+  return get_current(&current) == CUDA_SUCCESS && current;
+}
+
 }  // namespace
 
 Context::Context(int device, CUstream_st* stream, Allocate allocate)
@@ -47,7 +53,8 @@ Context::Context(int device, CUstream_st* stream, Allocate allocate)
   }
   if (overrides().portable) gpu_ = {gpu_.multiprocessors, 86, std::min(gpu_.shared_bytes, kLeastSharedBytes)};
   // A new thread, autograd's for one, has no driver context until something binds it, and tensor maps need one.
-  check(cudaSetDevice(device), "selecting the GPU");
+  // One that is current must stay, since it may be a green context.
+  if (!has_driver_context()) check(cudaSetDevice(device), "selecting the GPU");
 }
 
 void Context::reserve_shared(const void* kernel, int bytes) const {

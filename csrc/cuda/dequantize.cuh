@@ -17,7 +17,11 @@ __device__ __forceinline__ uint32_t mask_and_flip(uint32_t word, uint32_t mask, 
   return word;
 }
 
-// The integers in the low bits of a word's halves, times `scale` plus `shift`, as a pair of T. An integer that is put
+// What `dequantize` wants its scale multiplied by. In fp16, the step between small weights would be subnormal.
+template <class T, int kBits>
+constexpr float kScaleBoost = std::is_same_v<T, Float16> ? 1 << (kBits - 1) : 1;
+
+// The integers in the low bits of a word's halves, times a scale plus `shift`, as a pair of T. An integer that is put
 // into the last bits of a power of two adds to it exactly.
 template <class T, int kBits>
 __device__ __forceinline__ uint32_t dequantize(uint32_t word, uint32_t scale, uint32_t shift) {
@@ -38,9 +42,10 @@ __device__ __forceinline__ uint32_t dequantize(uint32_t word, uint32_t scale, ui
         : "=&r"(word)
         : "r"(biased), "r"(bias), "r"(scale), "r"(shift));
   } else {
-    asm("sub.f16x2 %0, %1, %2; fma.rn.f16x2 %0, %0, %3, %4;"
+    constexpr uint32_t kLess = (kBits - 1) * 0x04000400;  // off both exponents
+    asm("fma.rn.f16x2 %0, %1, %5, %2; fma.rn.f16x2 %0, %0, %3, %4;"
         : "=&r"(word)
-        : "r"(biased), "r"(bias), "r"(scale), "r"(shift));
+        : "r"(biased), "r"((bias - kLess) | 0x80008000), "r"(scale), "r"(shift), "r"(0x3c003c00 - kLess));
   }
   return word;
 }

@@ -10,39 +10,40 @@ constexpr int kThreads = 256;
 __global__ __launch_bounds__(kThreads) void sort_weights(const SortWeights sort) {
   await_inputs();
   const int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (row < sort.plan.slots()) sort.move<float>(row);
+  if (row < sort.order.rows) sort.move<float>(row);
 }
 
-// kLanes threads share a row: one is enough for the slab sums, while the bias term reads a whole row of dout.
+// kLanes threads share a row: one is enough for the slab sums, while the other term reads a whole row of a token.
 template <class T, int V, int kLanes>
 __global__ __launch_bounds__(kThreads) void weight_grad(const WeightGrad grad) {
   await_inputs();
-  const Plan& plan = grad.plan;
+  const Order& order = grad.order;
   const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanes;
   const int lane = threadIdx.x % kLanes;
-  if (row >= plan.slots()) return;
+  if (row >= order.rows) return;
 
   float sum = 0;
-  if (plan.experts > 0 && row < plan.ends()[plan.experts - 1]) {
+  if (order.is_grouped(row)) {
 #pragma unroll 8
     for (int slab = lane; slab < grad.slabs; slab += kLanes) {
-      sum += static_cast<const float*>(grad.slab_sums)[int64_t{slab} * plan.slots() + row];
+      sum += static_cast<const float*>(grad.slab_sums)[int64_t{slab} * order.rows + row];
     }
+    if (grad.powers) sum /= grad.powers[row];
     if constexpr (kLanes > 1) {
-      const int expert = plan.expert_of_row(row), token = plan.token_of_row()[row];
-      const int width = within(expert, plan.experts) && within(token, plan.tokens) ? grad.width : 0;
+      const int expert = order.expert_of(row), token = order.token_of(row);
+      const int width = expert < order.experts && token >= 0 ? grad.width : 0;
+      const int64_t partner = grad.partners_by_row ? row : expert;
 #pragma unroll 4
       for (int column = lane * V; column < width; column += kLanes * V) {
-        const auto dout = load<T, V>(grad.dout.data, token * grad.dout_stride + column);
-        const auto bias = load<T, V>(grad.down_bias.data, int64_t{expert} * grad.width + column);
+        const auto left = load<T, V>(grad.tokens.data, token * grad.token_stride + column);
+        const auto right = load<T, V>(grad.partners.data, partner * grad.width + column);
 #pragma unroll
-        for (int i = 0; i < V; ++i) sum += dout[i] * bias[i];
+        for (int i = 0; i < V; ++i) sum += left[i] * right[i];
       }
       sum = sum_lanes<kLanes>(sum);
     }
   }
-  const int slot = plan.slot_of_row()[row];
-  if (lane == 0 && within(slot, plan.slots())) grad.out.set(slot, sum);
+  if (const int slot = order.slot_of(row); lane == 0 && slot >= 0) grad.out.set(slot, sum);
 }
 
 Shape threads_for(int64_t count) { return {dim3(ceil_div(count, kThreads)), kThreads}; }
@@ -50,15 +51,15 @@ Shape threads_for(int64_t count) { return {dim3(ceil_div(count, kThreads)), kThr
 }  // namespace
 
 void run(Context& context, const SortWeights& sort) {
-  if (sort.plan.slots() > 0) launch(context, threads_for(sort.plan.slots()), sort_weights, sort);
+  if (sort.order.rows > 0) launch(context, threads_for(sort.order.rows), sort_weights, sort);
 }
 
 void run(Context& context, const WeightGrad& grad) {
-  const int64_t rows = grad.plan.slots();
+  const int64_t rows = grad.order.rows;
   if (rows == 0) return;
-  if (!grad.down_bias) return launch(context, threads_for(rows), weight_grad<float, 1, 1>, grad);
-  const bool aligned = aligned_rows(grad.dout.data, grad.dout_stride) && aligned_rows(grad.down_bias.data, grad.width);
-  with_packs(grad.dout.dtype, aligned, [&](auto type, auto size) {
+  if (!grad.partners) return launch(context, threads_for(rows), weight_grad<float, 1, 1>, grad);
+  const bool aligned = aligned_rows(grad.tokens.data, grad.token_stride) && aligned_rows(grad.partners.data, grad.width);
+  with_packs(grad.tokens.dtype, aligned, [&](auto type, auto size) {
     launch(context, threads_for(rows * kWarp), weight_grad<decltype(type), decltype(size)::value, kWarp>, grad);
   });
 }

@@ -35,16 +35,23 @@ struct Tiling {
   // All groups finish this many column tiles before any starts the next, so that an output which they all add onto
   // stays in L2. Not for groups that split the depth.
   int stripe;
+  Window window;
+  int extra_blocks = 0;  // of the extensions
 
   Tiling() = default;
-  Tiling(const Product& product, int rows, int slabs)
+  Tiling(const Problem& product, int rows, int slabs)
       : rows(rows),
         slabs(slabs),
         column_tiles(ceil_div(product.columns.computed(), slabs * kSlab)),
         stripe(std::max(product.stripe / (slabs * kSlab), 1)) {}
 
+  Tiling(const Product& product, int rows, int slabs) : Tiling(static_cast<const Problem&>(product), rows, slabs) {
+    window = product.window;
+    for (const Extension& extension : product.extensions) extra_blocks += ceil_div(extension.depth, kBlockDepth);
+  }
+
   // An upper bound.
-  int64_t most_tiles(const Product& product) const {
+  int64_t most_tiles(const Problem& product) const {
     if (product.split != Split::kRows) return int64_t{product.groups} * ceil_div(product.rows, rows) * column_tiles;
     return (int64_t{product.rows / rows} + std::min(product.groups + product.zero_rest, product.rows)) * column_tiles;
   }
@@ -53,7 +60,7 @@ struct Tiling {
 // A whole warp runs this, looking at 32 groups at a time. Tickets must not decrease.
 class Scheduler {
  public:
-  __device__ Scheduler(const Product& product, const Tiling& tiling) : product_(product), tiling_(tiling) {
+  __device__ Scheduler(const Problem& product, const Tiling& tiling) : product_(product), tiling_(tiling) {
     if (product.split == Split::kNone) return;
     malformed_ =
         !well_formed(product.ends, product.groups, product.split == Split::kRows ? product.rows : product.depth);
@@ -100,7 +107,7 @@ class Scheduler {
       begin_ = covered_;
       end_ = product_.rows;
     }
-    const bool due = group < product_.groups + has_rest && (!by_depth || length_class(end_ - begin_) == walk_);
+    const bool due = group < product_.groups + has_rest && tiling_.window.holds(group) && (!by_depth || length_class(end_ - begin_) == walk_);
     tickets_end_ = __shfl_sync(kAllLanes, tickets_end_, kWarp - 1) + running_sum(due ? pairs(begin_, end_) : 0);
     return true;
   }
@@ -137,12 +144,12 @@ class Scheduler {
     tile.depth0 = aligned(tile.depth_begin);
     tile.blocks = tile.depth_begin < tile.depth_end ? ceil_div(tile.depth_end - tile.depth0, kBlockDepth) : 0;
     if (by_depth && !tiling_.align_start) tile.depth0 = tile.depth_end - tile.blocks * kBlockDepth;
-    if (group < product_.groups) tile.blocks += ceil_div(product_.extension.depth, kBlockDepth);
+    if (group < product_.groups) tile.blocks += tiling_.extra_blocks;
     tile.fill = malformed_ ? __int_as_float(0x7fffffff) : 0.f;
     return tile;
   }
 
-  const Product& product_;
+  const Problem& product_;
   const Tiling& tiling_;
   bool malformed_ = false;  // Then every group is empty, and every result NaN.
   int covered_ = 0;         // the last group's end

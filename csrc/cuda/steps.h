@@ -2,11 +2,9 @@
 #pragma once
 
 #include "common/block_sparse.h"
-#include "common/epilogue/activate.h"
-#include "common/epilogue/activate_grad.h"
-#include "common/epilogue/addmm.h"
-#include "common/epilogue/finalize.h"
-#include "common/epilogue/store.h"
+#include "common/epilogue/all.h"
+#include "common/formats/packed.h"
+#include "common/fp8.h"
 #include "common/output.h"
 #include "common/quantized.h"
 #include "common/quantizers.h"
@@ -17,14 +15,23 @@
 
 namespace moefuse::cuda {
 
-template <class Epilogue>
-void run(Context& context, const Product& product, const Epilogue& epilogue);
-template <class Epilogue>
-void run(Context& context, const QuantizedProduct& product, const Epilogue& epilogue);
+void run(Context& context, const Product& product, const AnyEpilogue& epilogue);
+void run(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue);
+void run(Context& context, const Fp8Product& product, const AnyEpilogue& epilogue);
+// Returns false unless a kernel takes it, and is faster than decoding to scratch.
+bool try_run(Context& context, const PackedProduct& product, const AnyEpilogue& epilogue);
+
+void run(Context& context, const Decode& decode);
+void run(Context& context, const CastRows& cast);
+void run(Context& context, const CastMatrices& cast);
+void run(Context& context, const ListPanels& list);
+void run(Context& context, const CastSlots& cast);
+void run(Context& context, const TransposeCodes& transpose);
 
 void run(Context& context, const Sort& sort);
 void run(Context& context, const Combine& combine);
 void run(Context& context, const SortWeights& sort);
+void run(Context& context, const SortRows& sort);
 void run(Context& context, const WeightGrad& grad);
 void run(Context& context, const GroupSum& sum);
 void run(Context& context, const StartOutput& start);

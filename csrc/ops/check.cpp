@@ -82,8 +82,7 @@ const Argument& Argument::has_rank(int64_t rank, const char* axes) const {
 
 const Argument& Argument::has_shape(const Sizes& sizes, const char* axes) const {
   const auto actual = tensor_.sizes();
-  MOEFUSE_REQUIRE(std::equal(sizes.begin(), sizes.end(), actual.begin(), actual.end()), name_, " must have shape ",
-                  axes, " = ", describe(sizes), ", but has ", describe_shape(tensor_));
+  if (!std::equal(sizes.begin(), sizes.end(), actual.begin(), actual.end())) check_shape(name_, actual.vec(), sizes, axes);
   return *this;
 }
 
@@ -95,6 +94,11 @@ const Argument& Argument::is_with(const Argument& other) const {
   MOEFUSE_REQUIRE(same, name_, " must be on the device of ", other.name_, ", ", describe_device(anchor), ", but is on ",
                   describe_device(tensor_));
   return *this;
+}
+
+void check_shape(const char* name, const Sizes& actual, const Sizes& wanted, std::string_view axes) {
+  MOEFUSE_REQUIRE(actual == wanted, name, " must have shape ", axes, axes.back() == ']' ? " = " : ", that is ",
+                  describe(wanted), ", but has ", describe(actual));
 }
 
 void check_limit(const char* name, const char* what, int64_t value, int64_t limit) {

@@ -7,6 +7,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace moefuse::ops {
@@ -65,6 +66,8 @@ class Argument {
   const char* name_;
   const Tensor& tensor_;
 };
+
+void check_shape(const char* name, const Sizes& actual, const Sizes& wanted, std::string_view axes);
 
 // Raises if `value`, a size of `name`, is past one of the limits above.
 void check_limit(const char* name, const char* what, int64_t value, int64_t limit);

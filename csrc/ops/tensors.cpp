@@ -1,7 +1,9 @@
 #include "ops/tensors.h"
 
+#include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <mutex>
 #include <utility>
 
 namespace moefuse::ops {
@@ -10,6 +12,30 @@ namespace {
 constexpr int kAlignment = 16;
 
 int32_t shim_code(ScalarType type) { return torch::stable::detail::to<int32_t>(torch::stable::detail::from(type)); }
+
+// Up to 2.11, the stable ABI logs a failure with its C++ frames. While one of these lives, only fatal messages show.
+class QuietLog {
+ public:
+  QuietLog() { count(1); }
+  ~QuietLog() { count(-1); }
+  QuietLog(const QuietLog&) = delete;
+  QuietLog& operator=(const QuietLog&) = delete;
+
+ private:
+  static void count(int change) {
+    constexpr int kFatal = 3;
+    static int* const level = [] {
+      void* library = dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD);
+      return static_cast<int*>(dlsym(library ? library : RTLD_DEFAULT, "FLAGS_caffe2_log_level"));
+    }();
+    static std::mutex mutex;
+    static int alive = 0, usual = 0;
+    if (!level) return;
+    const std::lock_guard lock(mutex);
+    if (alive == 0) usual = std::exchange(*level, kFatal);
+    if ((alive += change) == 0) *level = usual;
+  }
+};
 
 // Lines of each matrix are padded to a multiple of `line_multiple` elements.
 Tensor allocate(const Tensor& with, const Sizes& sizes, ScalarType type, bool transposed, int line_multiple) {
@@ -24,11 +50,12 @@ Tensor allocate(const Tensor& with, const Sizes& sizes, ScalarType type, bool tr
                     " is too large");
   }
   const bool cuda = with.is_cuda();
+  const QuietLog quiet;
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(rank, sizes.data(), strides.data(), shim_code(type),
                                cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
                                cuda ? with.get_device_index() : 0, &handle) != AOTI_TORCH_SUCCESS) {
-    // The stable ABI loses PyTorch's exception. These are the words that batch-size finders look for.
+    // The stable ABI loses PyTorch's exception. Python makes a `torch.OutOfMemoryError` of these words.
     throw std::runtime_error(std::string(cuda ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.") +
                              " moefuse could not allocate a " + describe(type) + " tensor of shape " + describe(sizes));
   }
@@ -73,6 +100,17 @@ bool is_transposed(const Tensor& matrices) {
 }
 
 bool is_dense(const Tensor& tensor) { return tensor.is_contiguous() && starts_aligned(tensor); }
+
+bool has_dense_matrices(const Tensor& matrices) {
+  if (is_dense(matrices) || is_dense(swap_last_axes(matrices))) return true;
+  const int inner = is_transposed(matrices) ? 1 : 2;
+  return starts_aligned(matrices) && matrices.stride(inner) == 1 && matrices.stride(3 - inner) == matrices.size(inner) &&
+         matrices.stride(0) >= matrices.size(1) * matrices.size(2) && matrices.stride(0) % 4 == 0;
+}
+
+bool have_same_strides(const Tensor& first, const Tensor& second) {
+  return first.strides().vec() == second.strides().vec();
+}
 
 Tensor swap_last_axes(const Tensor& matrices) { return torch::stable::transpose(matrices, -2, -1); }
 

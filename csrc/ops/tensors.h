@@ -15,6 +15,10 @@ Tensor empty_matrices(const Tensor& with, const Sizes& sizes, ScalarType type, b
 bool is_transposed(const Tensor& matrices);
 bool is_dense(const Tensor& tensor);  // contiguous, on 16 bytes
 
+// Whether each matrix is contiguous, by rows or by columns, on 16 bytes and clear of the next.
+bool has_dense_matrices(const Tensor& matrices);
+bool have_same_strides(const Tensor& first, const Tensor& second);
+
 Tensor swap_last_axes(const Tensor& matrices);
 
 // Each of these returns the tensor itself if it will do, and otherwise one copy, converted to `type` on the way.

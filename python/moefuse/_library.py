@@ -46,7 +46,8 @@ class Primitive:
         self.name = name
         self._operator: Callable[..., Any] = _refuse
         self._operators: dict[str, Any] = {}  # by namespace
-        self._by_activation: dict[str, Callable[..., Any]] = {}
+        self._by_activation: dict[int, Callable[..., Any]] = {}
+        self._for_transforms: dict[Any, Any] = {}  # by operator
         self._registrations: list[Callable[[Any], object]] = []
         _primitives.append(self)
         self.take_from(NAMESPACE)
@@ -59,11 +60,13 @@ class Primitive:
         return fake
 
     def register_autograd(self, backward: Callable[..., Any], setup_context: Callable[..., None] | None = None) -> None:
-        self._register(
-            lambda operator: torch.library.register_autograd(operator, backward, setup_context=setup_context)
-        )
+        def register(operator: Any) -> None:
+            torch.library.register_autograd(operator, backward, setup_context=setup_context)
+            self._for_transforms[operator] = _for_transforms(operator, backward, setup_context)
 
-    def take_from(self, namespace: str, activation: str | None = None) -> None:
+        self._register(register)
+
+    def take_from(self, namespace: str, activation: int | None = None) -> None:
         """From now on calls go to this namespace, if it has the operator: all, or those `having` the activation."""
         if (overloads := getattr(getattr(torch.ops, namespace), self.name, None)) is None:
             return
@@ -76,19 +79,43 @@ class Primitive:
         else:
             self._by_activation[activation] = overloads.default
 
-    def having(self, activation: object) -> Callable[..., Any]:
+    def having(self, activation: int) -> Callable[..., Any]:
         """The operator for calls with this activation. A user's own has a library to itself."""
-        return partial(self._call, self._by_activation.get(str(activation), self._operator))
+        return partial(self._call, self._by_activation.get(activation, self._operator))
 
-    def _call(self, operator: Callable[..., Any], *arguments: Any) -> Any:
+    def refuse_tangents(self, *arguments: Any) -> None:
         if forward_ad._current_level >= 0:
             _refuse_tangents(self.name, arguments)
-        return operator(*arguments)
+
+    def _call(self, operator: Callable[..., Any], *arguments: Any) -> Any:
+        self.refuse_tangents(*arguments)
+        if torch.compiler.is_compiling():
+            return operator(*arguments)
+        if torch._C._are_functorch_transforms_active():
+            operator = self._for_transforms.get(operator, operator)
+        try:
+            return operator(*arguments)
+        except RuntimeError as error:
+            if str(error).startswith("CUDA out of memory"):  # The stable ABI cannot throw PyTorch's own exception.
+                raise torch.OutOfMemoryError(*error.args) from None
+            raise
 
     def _register(self, register: Callable[[Any], object]) -> None:
         self._registrations.append(register)
         for operator in self._operators.values():
             register(operator)
+
+
+def _for_transforms(operator: Any, derivative: Callable[..., Any], set_up: Callable[..., None] | None) -> Any:
+    """The operator with its derivative, in the one form that `torch.func` accepts."""
+
+    class Transformable(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda *arguments: operator(*arguments))
+        setup_context = staticmethod(set_up or (lambda *_arguments: None))
+        backward = staticmethod(derivative)
+
+    return Transformable.apply
 
 
 def _refuse_tangents(name: str, arguments: tuple[Any, ...]) -> None:
@@ -122,6 +149,13 @@ def publish(function: Callable[..., Any], signature: str, name: str | None = Non
     name = name or function.__name__
     _library.define(name + signature)
     _library.impl(name, function, "CompositeImplicitAutograd")
+
+
+def define(name: str, signature: str, function: Callable[..., Any]) -> Primitive:
+    """A primitive that is written in Python. Compilers do not look inside it."""
+    _library.define(name + signature)
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    return Primitive(name)
 
 
 def refuse_second_derivative(backward: Primitive, name: str) -> None:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
-from support import GATED, HALF_TYPES, LAYOUTS, UNGATED, experts_case
+from support import Recorder, GATED, HALF_TYPES, LAYOUTS, UNGATED, experts_case
 from support_compare import assert_close, assert_identical
 
 
@@ -57,11 +57,14 @@ def test_layouts(cuda, layout):
 def test_the_plan_is_that_of_the_sort(cuda):
     case = experts_case(cuda, tokens=7, k=9, experts=300, hidden=32, inner=16)
     ids = case["expert_ids"] % 40 * 9 - 18
-    tensors = (case["x"], ids, case["expert_weights"], case["gate_up"], case["down"], *[None] * 7)
-    few, sorted_ = (
-        torch.ops.moefuse._experts(*tensors, "swiglu", False, None, 1.0, 1.0, None, keep_h)[2]
-        for keep_h in (False, True)
-    )
+    plans = []
+    for each in case, case.training():
+        with Recorder() as recorder:
+            each.but(expert_ids=ids).forward()
+        ((operator, arguments, _),) = recorder.primitives
+        with torch.no_grad():
+            plans.append(operator(*arguments)[2])
+    few, sorted_ = plans
     assert torch.equal(few, sorted_)
 
 

@@ -12,13 +12,15 @@ struct DenseResult {
   int row_stride, column_stride;
   int columns;
 
-  static DenseResult of(const Product& product, Floats data, bool transposed = false) {
+  static DenseResult of(const Problem& product, Floats data, bool transposed = false) {
     const int rows = product.rows, columns = product.columns.count;
     const int64_t group_stride = product.split == Split::kRows ? 0 : int64_t{rows} * columns;
     return {data, group_stride, transposed ? 1 : columns, transposed ? rows : 1, columns};
   }
 
-  bool transposed() const { return column_stride != 1; }
+  static DenseResult of_rows(Floats data, int columns) { return {data, 0, columns, 1, columns}; }
+
+  MOEFUSE_INLINE bool transposed() const { return column_stride != 1; }
 
   bool takes_packs_of(int size) const {
     const int stride = transposed() ? column_stride : row_stride;

@@ -74,6 +74,11 @@ struct EpilogueOp {
   }
 };
 
+template <class T, class Epilogue>
+MOEFUSE_INLINE auto op_of(const Epilogue& epilogue) {
+  return typename Epilogue::template Op<T>(epilogue);
+}
+
 // What was fetched ahead for one call of `apply`.
 template <class Op, int V>
 struct Inputs {

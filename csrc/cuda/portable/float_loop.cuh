@@ -6,11 +6,12 @@
 
 namespace moefuse::cuda::portable {
 
-// The product's own operands, or its extension.
+// The product's own operands, or an extension.
 struct Part {
   Operand a, b;
   Gather gather;
   int begin, end;  // in the depth
+  int64_t up_gap;
 };
 
 template <class T, int kRows>
@@ -34,12 +35,12 @@ class FloatTile {
   __device__ __forceinline__ void multiply(Finish finish) {
 #pragma unroll
     for (int i = 0; i < 8 * kDown * kAcross; ++i) sums_[i / 4 % kDown][i / 4 / kDown][i % 4] = tile_.fill;
-    const int parts = product_.extension.depth > 0 && tile_.group < product_.groups ? 2 : 1;
+    const int parts = tile_.group < product_.groups ? 1 + Product::kExtensions : 1;
 #pragma unroll 1
     for (int i = 0; i < parts; ++i) {
-      const auto& [depth, a, b] = product_.extension;
-      const Part part = i == 0 ? Part{product_.a, product_.b, product_.gather, tile_.depth_begin, tile_.depth_end}
-                               : Part{a, b, {}, 0, depth};
+      const auto& [depth, a, b] = product_.extensions[max(i - 1, 0)];
+      const Part part = i == 0 ? Part{product_.a, product_.b, product_.gather, tile_.depth_begin, tile_.depth_end, product_.up_gap()}
+                               : Part{a, b, {}, 0, depth, 0};
       if (part.begin == part.end) continue;
       const bool b_along = lies_along_depth(product_.b);
       if (!kFull || lies_along_depth(product_.a)) {
@@ -96,14 +97,15 @@ class FloatTile {
   template <bool kAlongDepth>
   __device__ __forceinline__ auto loader_of_b(const Part& part) const {
     using P = PanelOf<kTileColumns, kAlongDepth>;
-    const PlaceInLine<sizeof(T)> place(part.b, tile_.group);
+    PlaceInLine<sizeof(T)> place(part.b, tile_.group);
     const Columns& columns = product_.columns;
     const auto stored = [&](int column) { return columns.stored(tile_.column0 + column); };
     if constexpr (kAlongDepth) {
       return LengthwiseLoader<P, decltype(place)>(
           place, part.b.outer_stride * sizeof(T), part.begin, part.end,
-          [&](int line) { return stored(line) < columns.count ? stored(line) : -1; });
+          [&](int line) { return stored(line) < columns.count ? stored(line) : -1; }, part.up_gap);
     } else {
+      if (Share<P>().element >= kSlab) place.line += part.up_gap;
       return CrosswiseLoader<P, false>(place, part.b.depth_stride * sizeof(T), columns.count, part.begin, part.end, {},
                                        stored);
     }
@@ -201,7 +203,7 @@ class FloatTile {
 
 template <class T>
 struct FloatLoop {
-  static MOEFUSE_INLINE constexpr bool serves(Kind) { return true; }
+  static constexpr bool kOnlyStores = false;
 
   template <class Body>
   static __device__ __forceinline__ void with_half_type(DType, Body body) {

@@ -5,8 +5,6 @@
 namespace moefuse::cuda::portable {
 namespace {
 
-using Kind = AnyEpilogue::Kind;
-
 constexpr int kLowRows = 32;
 constexpr int kGroupsPerTile = 128;
 
@@ -22,21 +20,22 @@ bool can_copy(const Operand& operand, int element_bytes = 2) {
                   operand.group_stride * element_bytes);
 }
 
-bool is_transposed(const AnyEpilogue& epilogue) {
-  return (epilogue.kind == Kind::kStore && epilogue.store.out.transposed()) ||
-         (epilogue.kind == Kind::kAddmm && epilogue.addmm.out.transposed());
+template <class Epilogues>
+bool is_transposed(const Epilogues& any) {
+  return std::visit([](const auto& epilogue) { return transposes(epilogue); }, any);
 }
 
 // High tiles move the least data for their arithmetic. Low ones are better only where high ones would leave half of
 // the multiprocessors idle.
-int choose_rows(const Product& product, int highest, int multiprocessors) {
+int choose_rows(const Problem& product, int highest, int multiprocessors) {
   if (!lies_along_depth(product.a)) return highest;
   if (const int forced = overrides().slabs) return forced == 2 ? kLowRows : highest;
   const Tiling high(product, highest, kTileColumns / kSlab);
   return high.most_tiles(product) <= multiprocessors / 2 ? kLowRows : highest;
 }
 
-Launch prepare(const Context& context, const Product& product, const AnyEpilogue& epilogue, int highest) {
+template <class AnyProduct, class Epilogues>
+Launch prepare(const Context& context, const AnyProduct& product, const Epilogues& epilogue, int highest) {
   const int multiprocessors = context.gpu().multiprocessors;
   Tiling tiling(product, choose_rows(product, highest, multiprocessors), kTileColumns / kSlab);
   tiling.align_start = product.split == Split::kRows && !lies_along_depth(product.a);
@@ -45,7 +44,7 @@ Launch prepare(const Context& context, const Product& product, const AnyEpilogue
   const int64_t tiles = tiling.most_tiles(product), full_gpu = std::min<int64_t>(tiles, 8 * multiprocessors);
   const int each = std::clamp(product.groups / kGroupsPerTile, 1, kMostTiles);
   const int64_t ctas = std::max(ceil_div(tiles, each), full_gpu);
-  const bool wide = epilogue.kind == Kind::kFinalize || epilogue.kind == Kind::kAddmm;
+  const bool wide = std::visit([](auto each) { return kTakesSums<decltype(each)>; }, epilogue);
   return {tiling, {dim3(ctas), kThreads, kSharedBytes}, wide, is_transposed(epilogue)};
 }
 
@@ -54,16 +53,17 @@ Launch prepare(const Context& context, const Product& product, const AnyEpilogue
 bool can_load(const Product& product, const AnyEpilogue& epilogue) {
   const bool a_along = lies_along_depth(product.a), b_along = lies_along_depth(product.b);
   // An extension passes through the same main loop as the operands, so it must lie as they do.
-  if (const auto& [depth, a, b] = product.extension; depth > 0) {
+  for (const auto& [depth, a, b] : product.extensions) {
+    if (depth == 0) continue;
     if (!can_copy(a) || !can_copy(b) || lies_along_depth(a) != a_along || lies_along_depth(b) != b_along) return false;
   }
   if (is_transposed(epilogue) && (a_along || b_along || product.bias)) return false;
   if (product.gather.index && a_along != (product.split == Split::kRows)) return false;
   if (product.gather.index && !a_along && (b_along || product.rows % (kChunkBytes / 2) != 0)) return false;
-  return product.depth == 0 || (can_copy(product.a) && can_copy(product.b));
+  return product.depth == 0 || (can_copy(product.a) && can_copy(product.b) && product.up_gap() % kChunkBytes == 0);
 }
 
-bool can_load(const QuantizedProduct& product, const AnyEpilogue&) {
+bool can_load(const QuantizedProduct& product, const QuantizedEpilogue&) {
   const QuantizedWeights& w = product.w;
   if (product.depth == 0) return true;
   return lies_along_depth(product.a) && can_copy(product.a, product.integer ? 1 : 2) &&
@@ -76,7 +76,7 @@ void multiply(Context& context, const Product& product, const AnyEpilogue& epilo
                  [&](auto type) { launch_loop<FloatLoop<decltype(type)>>(context, product, epilogue, launch); });
 }
 
-void multiply(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue) {
+void multiply(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue) {
   // Integer sums that are scaled span by span need a second set of registers.
   const bool two_sets = product.integer && !scales_last(product);
   const Launch launch = prepare(context, product, epilogue, two_sets ? kTileRows / 2 : kTileRows);

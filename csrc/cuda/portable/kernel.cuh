@@ -1,6 +1,6 @@
 // The kernel: four warps take a tile of up to 128 x 128, through a main loop and then an epilogue.
 //
-// A `Loop` says which epilogues it `serves`, names the 16-bit type of its results `with_half_type`, and has
+// A `Loop` says whether it `kOnlyStores`, names the 16-bit type of its results `with_half_type`, and has
 // `multiply(product, tile, shared, transposed, finish)`. That ends in `finish(body)`, and `body` fills the `Results`.
 #pragma once
 
@@ -8,33 +8,28 @@
 
 namespace moefuse::cuda::portable {
 
-using Kind = AnyEpilogue::Kind;
-
-template <class Loop>
-__device__ __forceinline__ void drain(const AnyEpilogue& epilogue, DType dtype, uint8_t* shared, const Tile& tile,
+template <class Loop, class Epilogues>
+__device__ __forceinline__ void drain(const Epilogues& any, DType dtype, uint8_t* shared, const Tile& tile,
                                       bool transposed) {
-  const auto run = [&](const auto& op, bool transposes) { Drain(op, shared, tile, transposes).run(); };
-  if constexpr (Loop::serves(Kind::kFinalize)) {
-    if (epilogue.kind == Kind::kFinalize) return run(Finalize::Op<float>(epilogue.finalize), false);
-  }
-  if constexpr (Loop::serves(Kind::kAddmm)) {
-    if (epilogue.kind == Kind::kAddmm) return run(Addmm::Op<float>(epilogue.addmm), transposed);
-  }
-  Loop::with_half_type(dtype, [&](auto type) {
-    using T = decltype(type);
-    if constexpr (Loop::serves(Kind::kActivate)) {
-      if (epilogue.kind == Kind::kActivate) return run(Activate::Op<T>(epilogue.activate), false);
+  with_epilogue(any, [&](const auto& epilogue) {
+    using Epilogue = std::decay_t<decltype(epilogue)>;
+    const auto run = [&](auto type) {
+      const auto op = op_of<decltype(type)>(epilogue);
+      Drain(op, shared, tile, kWritesDensely<Epilogue> && transposed).run();
+    };
+    if constexpr (Loop::kOnlyStores && !std::is_same_v<Epilogue, Store>) {
+      return;  // The host has refused it.
+    } else if constexpr (kTakesSums<Epilogue>) {
+      run(float{});
+    } else {
+      Loop::with_half_type(dtype, run);
     }
-    if constexpr (Loop::serves(Kind::kActivateGrad)) {
-      if (epilogue.kind == Kind::kActivateGrad) return run(ActivateGrad::Op<T>(epilogue.activate_grad), false);
-    }
-    run(Store::Op<T>(epilogue.store), transposed);
   });
 }
 
 // Lists all of the CTA's tiles, up to one that is `done`. The main loops have no registers to spare for a scheduler, or
 // even for a tile.
-__device__ __forceinline__ void list_tiles(const Product& product, const Tiling& tiling, Tile* list) {
+__device__ __forceinline__ void list_tiles(const Problem& product, const Tiling& tiling, Tile* list) {
   Scheduler scheduler(product, tiling);
   for (int turn = uniform(threadIdx.x / kWarp);; turn += kWarps) {
     const unsigned index = blockIdx.x + turn * gridDim.x;
@@ -44,10 +39,10 @@ __device__ __forceinline__ void list_tiles(const Product& product, const Tiling&
   }
 }
 
-template <class Loop, class AnyProduct>
+template <class Loop, class AnyProduct, class Epilogues>
 __global__ __launch_bounds__(kThreads, 2) void tensor_core_gemm(const __grid_constant__ AnyProduct product,
                                                                 const __grid_constant__ Tiling tiling,
-                                                                const __grid_constant__ AnyEpilogue epilogue,
+                                                                const __grid_constant__ Epilogues epilogue,
                                                                 const bool wide, const bool transposed) {
   extern __shared__ __align__(128) uint8_t stages[];
   uint8_t* const shared = stages;
@@ -60,7 +55,7 @@ __global__ __launch_bounds__(kThreads, 2) void tensor_core_gemm(const __grid_con
     const Tile& tile = tiles[turn];
     if (!tile.has_rows_from(0)) continue;
     Loop::multiply(product, tile, shared, transposed, [&](auto body) {
-      if constexpr (Loop::serves(Kind::kFinalize)) {
+      if constexpr (!Loop::kOnlyStores) {
         if (wide) return body(*reinterpret_cast<Results<float>*>(shared));
       }
       Loop::with_half_type(product.dtype,
@@ -71,10 +66,9 @@ __global__ __launch_bounds__(kThreads, 2) void tensor_core_gemm(const __grid_con
   }
 }
 
-template <class Loop, class AnyProduct>
-void launch_loop(Context& context, const AnyProduct& product, const AnyEpilogue& epilogue, const Launch& prepared) {
-  if (!Loop::serves(epilogue.kind)) throw std::logic_error("moefuse: this main loop was not built for this epilogue");
-  launch(context, prepared.shape, tensor_core_gemm<Loop, AnyProduct>, product, prepared.tiling, epilogue, prepared.wide,
+template <class Loop, class AnyProduct, class Epilogues>
+void launch_loop(Context& context, const AnyProduct& product, const Epilogues& epilogue, const Launch& prepared) {
+  launch(context, prepared.shape, tensor_core_gemm<Loop, AnyProduct, Epilogues>, product, prepared.tiling, epilogue, prepared.wide,
          prepared.transposed);
 }
 

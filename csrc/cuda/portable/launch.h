@@ -30,7 +30,7 @@ template <class T, bool kTransposed>
 struct QuantizedLoop;
 
 // Each file in instances/ compiles one.
-template <class Loop, class AnyProduct>
-void launch_loop(Context& context, const AnyProduct& product, const AnyEpilogue& epilogue, const Launch& launch);
+template <class Loop, class AnyProduct, class Epilogues>
+void launch_loop(Context& context, const AnyProduct& product, const Epilogues& epilogue, const Launch& launch);
 
 }  // namespace moefuse::cuda::portable

@@ -1,6 +1,6 @@
 // The GEMM without tensor cores. A CTA takes a tile of 128 x 128, and each thread 8 x 8 of it, in fp32 arithmetic.
+#include "cuda/portable/finish_rows.cuh"
 #include "cuda/portable/gemm.h"
-#include "cuda/scheduler.cuh"
 
 namespace moefuse::cuda::portable {
 namespace {
@@ -34,9 +34,9 @@ __device__ void load_panel(Panel& panel, const Operand& operand, Element element
 }
 
 template <class T>
-__device__ float read(const Operand& operand, int group, int outer, int depth) {
+__device__ float read(const Operand& operand, int group, int outer, int depth, int64_t gap = 0) {
   const int64_t index = group * operand.group_stride + outer * operand.outer_stride + depth * operand.depth_stride;
-  return load<T, 1>(operand.data, index)[0];
+  return load<T, 1>(advance<const char>(operand.data, gap), index)[0];
 }
 
 __device__ int place(int thread, int i) { return i / kRun * kSlab + thread * kRun + i % kRun; }
@@ -72,11 +72,13 @@ __device__ void add_block(const Shared& shared, Sums& sums) {
 
 __device__ void add_block(const Shared& shared, double (&sums)[2 * kRun][2 * kRun]) { multiply_panels(shared, sums); }
 
-// Adds to the sums over the product's own depth, or over its extension.
+// Adds to the sums over the product's own depth, which is part 0, or over an extension.
 template <class T>
-__device__ void multiply_part(Shared& shared, const Product& product, const Tile& tile, bool extends, Sums& sums) {
-  const Operand &left = extends ? product.extension.a : product.a, &right = extends ? product.extension.b : product.b;
-  const int end = extends ? product.extension.depth : tile.depth_end;
+__device__ void multiply_part(Shared& shared, const Product& product, const Tile& tile, int part, Sums& sums) {
+  const bool extends = part > 0;
+  const Extension& extension = product.extensions[max(part - 1, 0)];
+  const Operand &left = extends ? extension.a : product.a, &right = extends ? extension.b : product.b;
+  const int end = extends ? extension.depth : tile.depth_end;
   for (int depth0 = tile.depth_begin; depth0 < end; depth0 += min(kDepth, end - depth0)) {
     load_panel(shared.operands[0], left, [&](int outer, int inner) {
       if (outer >= tile.row_end - tile.row0 || inner >= end - depth0) return 0.f;
@@ -91,7 +93,8 @@ __device__ void multiply_part(Shared& shared, const Product& product, const Tile
     load_panel(shared.operands[1], right, [&](int outer, int inner) {
       const int column = product.columns.stored(tile.column0 + outer);
       if (column >= product.columns.count || inner >= end - depth0) return 0.f;
-      return read<T>(right, tile.group, column, depth0 + inner);
+      const bool apart = !extends && product.columns.is_up(tile.column0 + outer);
+      return read<T>(right, tile.group, column, depth0 + inner, apart ? product.up_gap() : 0);
     });
     add_block(shared, sums);
   }
@@ -99,9 +102,9 @@ __device__ void multiply_part(Shared& shared, const Product& product, const Tile
 
 template <class T>
 __device__ void multiply_tile(Shared& shared, const Product& product, const Tile& tile, Sums& sums) {
-  const int parts = product.extension.depth > 0 && tile.group < product.groups ? 2 : 1;
+  const int parts = tile.group < product.groups ? 1 + Product::kExtensions : 1;
 #pragma unroll 1
-  for (int part = 0; part < parts; ++part) multiply_part<T>(shared, product, tile, part == 1, sums);
+  for (int part = 0; part < parts; ++part) multiply_part<T>(shared, product, tile, part, sums);
 }
 
 template <class T>
@@ -127,32 +130,6 @@ __device__ void multiply_tile(Shared& shared, const QuantizedProduct& product, c
 #pragma unroll
   for (int i = 0; i < 4 * kRun * kRun; ++i)
     sums[i / (2 * kRun)][i % (2 * kRun)] = exact[i / (2 * kRun)][i % (2 * kRun)];
-}
-
-// Hands the rows in shared memory to the epilogue, one to a warp.
-template <class T, class Op>
-__device__ void finish_rows(const Shared& shared, const Product& product, const Tile& tile, int row0, const Op& op) {
-  using Value = typename Op::Value;
-  const bool has_bias = product.bias && tile.group < product.groups;
-  for (int line = threadIdx.x / kWarp; line < min(kSlab, tile.row_end - row0); line += kThreads / kWarp) {
-#pragma unroll 1
-    for (int slice = 0; slice < tile.slabs * kSlab; slice += Op::kSlabs * kSlab) {
-      const auto values = [&](int offset) {
-        const int column = product.columns.stored(tile.column0 + slice + offset);
-        float value = tile.fill + shared.results[line][slice + offset];
-        if (has_bias && column < product.columns.count) {
-          value += load<T, 1>(product.bias, int64_t{tile.group} * product.columns.count + column)[0];
-        }
-        return Pack<Value, 1>{narrow<Value>(value)};
-      };
-      const Corner corner = {tile.group, row0 + line, tile.column0 + slice};
-      [[maybe_unused]] float sum = 0;
-#pragma unroll 1
-      for (int offset = lane_index(); offset < kSlab; offset += kWarp)
-        sum += apply_directly(op, corner, offset, values);
-      if constexpr (Op::kSumsRows) op.put_sum(op.locate(corner), {0, 0, 0, lane_index() == 0}, sum_lanes(sum));
-    }
-  }
 }
 
 template <class T, class AnyProduct, class Epilogue>
@@ -181,16 +158,14 @@ __global__ __launch_bounds__(kThreads, 1) void plain_gemm(const __grid_constant_
         }
       }
       __syncthreads();
-      finish_rows<T>(shared, product, tile, tile.row0 + half * kSlab, op);
+      finish_rows<T>(shared.results, product, tile, tile.row0 + half * kSlab, op);
       __syncthreads();
     }
   }
 }
 
-}  // namespace
-
 template <class AnyProduct, class Epilogue>
-void multiply_plainly(Context& context, const AnyProduct& product, const Epilogue& epilogue) {
+void launch_plainly(Context& context, const AnyProduct& product, const Epilogue& epilogue) {
   // Plenty of CTAs let the hardware balance the tiles; a limit keeps each one's look at the groups worth its while.
   const Tiling tiling(product, kTileRows, kSlabs);
   const int64_t ctas = std::min<int64_t>(tiling.most_tiles(product), 16 * context.gpu().multiprocessors);
@@ -200,14 +175,16 @@ void multiply_plainly(Context& context, const AnyProduct& product, const Epilogu
   });
 }
 
-template void multiply_plainly(Context&, const QuantizedProduct&, const Store&);
-template void multiply_plainly(Context&, const QuantizedProduct&, const Activate&);
-template void multiply_plainly(Context&, const QuantizedProduct&, const ActivateGrad&);
-template void multiply_plainly(Context&, const QuantizedProduct&, const Finalize&);
-template void multiply_plainly(Context&, const Product&, const Store&);
-template void multiply_plainly(Context&, const Product&, const Addmm&);
-template void multiply_plainly(Context&, const Product&, const Activate&);
-template void multiply_plainly(Context&, const Product&, const ActivateGrad&);
-template void multiply_plainly(Context&, const Product&, const Finalize&);
+}  // namespace
+
+void multiply_plainly(Context& context, const Product& product, const AnyEpilogue& any) {
+  std::visit([&](const auto& epilogue) { launch_plainly(context, product, epilogue); }, any);
+}
+
+#ifndef MOEFUSE_ACTIVATION
+void multiply_plainly(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& any) {
+  std::visit([&](const auto& epilogue) { launch_plainly(context, product, epilogue); }, any);
+}
+#endif
 
 }  // namespace moefuse::cuda::portable

@@ -146,11 +146,7 @@ class QuantizedTile {
 template <class T, bool kTransposed>
 struct QuantizedLoop {
   static constexpr bool kInteger = std::is_same_v<T, int8_t>;
-
-  static MOEFUSE_INLINE constexpr bool serves(Kind kind) {
-    return kind == Kind::kStore ||
-           (kTransposed ? kind == Kind::kActivateGrad : kind == Kind::kActivate || kind == Kind::kFinalize);
-  }
+  static constexpr bool kOnlyStores = kTransposed;
 
   template <class Body>
   static __device__ __forceinline__ void with_half_type(DType dtype, Body body) {

@@ -128,7 +128,7 @@ class HalfDecoder {
 
  private:
   __device__ __forceinline__ void use(int which, float scale, float offset) {
-    scale_[which] = narrow_pair<T>(scale, scale);
+    scale_[which] = narrow_pair<T>(scale * kScaleBoost<T, kBits>, scale * kScaleBoost<T, kBits>);
     shift_[which] = narrow_pair<T>(scale * offset, scale * offset);
   }
 
@@ -157,7 +157,7 @@ class TransposedDecoder {
     for (int half = 0; half < 2; ++half) {
       const int depth = step * Stage::kStepDepth + 8 * half;
       const auto [scale, offset] = FactorPair(w_, stage, 0, factors_ + depth);
-      const uint32_t scales = narrow_pair<T>(scale[0], scale[1]);
+      const uint32_t scales = narrow_pair<T>(scale[0] * kScaleBoost<T, kBits>, scale[1] * kScaleBoost<T, kBits>);
       const uint32_t shifts = narrow_pair<T>(scale[0] * offset[0], scale[1] * offset[1]);
 #pragma unroll
       for (int which = 0; which < 4; ++which) {

@@ -10,6 +10,12 @@ namespace moefuse::cuda::sm90 {
 
 namespace gmma = cute::SM90::GMMA;
 
+struct E4m3 {};
+
+template <int kSlabs>
+using Fp8Wgmma = std::tuple_element_t<kSlabs - 1, std::tuple<gmma::MMA_64x64x32_F32E4M3E4M3_SS_TN<>, gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>,
+                                      gmma::MMA_64x192x32_F32E4M3E4M3_SS_TN<>, gmma::MMA_64x256x32_F32E4M3E4M3_SS_TN<>>>;
+
 template <class T, int kSlabs, gmma::Major kA, gmma::Major kB>
 using Wgmma = std::tuple_element_t<
     kSlabs - 1, std::conditional_t<
@@ -31,10 +37,11 @@ struct Accumulator {
   __device__ __forceinline__ void multiply(const Slab& a, const Slab& b, bool adds) {
     constexpr auto kCuteA = kA == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
     constexpr auto kCuteB = kB == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
+    using Instruction = std::conditional_t<std::is_same_v<T, E4m3>, Fp8Wgmma<kSlabs>, Wgmma<T, kSlabs, kCuteA, kCuteB>>;
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kBlockDepth / 16; ++step) {
-      issue<Wgmma<T, kSlabs, kCuteA, kCuteB>>(a.descriptor<kA>(step), b.descriptor<kB>(step), adds || step > 0,
+      issue<Instruction>(a.descriptor<kA>(step), b.descriptor<kB>(step), adds || step > 0,
                                               std::make_index_sequence<kSlabs * kPerSlab>{});
     }
     cute::warpgroup_commit_batch();
@@ -49,10 +56,17 @@ struct Accumulator {
     for (float& each : value) cute::warpgroup_fence_operand(each);
   }
 
-  // Calls `take` with a function from i = 0, 1, ... to the tile's results in registers 2i and 2i + 1. Only wgmma may
-  // write the registers themselves: the compiler would make a second copy of them all.
+  // Multiplies a slab's sums, which must be at rest, by a factor for each of this lane's two rows.
+  __device__ __forceinline__ void scale(int slab, float upper, float lower) {
+#pragma unroll
+    for (int i = 0; i < kPerSlab; ++i)
+      asm volatile("mul.f32 %0, %0, %1;" : "+f"(value[slab * kPerSlab + i]) : "f"(i / 2 % 2 ? lower : upper));
+  }
+
+  // Calls `take` with a function from i = 0, 1, ... to the tile's results in registers 2i and 2i + 1. Plain C++ must
+  // not write the registers themselves: the compiler would make a second copy of them all.
   template <class T, class Take>
-  __device__ __forceinline__ void hand_over(const Product& product, const Tile& tile, Take take) const {
+  __device__ __forceinline__ void hand_over(const Problem& product, const Tile& tile, Take take) const {
     const bool has_bias = product.bias && tile.group < product.groups;
     if (tile.blocks > 0 && !has_bias) return take([&](int i) { return float2{value[2 * i], value[2 * i + 1]}; });
 

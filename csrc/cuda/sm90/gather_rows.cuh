@@ -12,7 +12,7 @@ namespace moefuse::cuda::sm90 {
 
 class RowSource {
  public:
-  __device__ RowSource(const Product& product, int64_t row_stride)
+  __device__ RowSource(const Problem& product, int64_t row_stride)
       : product_(product), row_chunks_(row_stride / kChunk) {}
 
   // The source row at a position in [begin, end), or at the nearest one.
@@ -43,7 +43,7 @@ class RowSource {
   }
 
  private:
-  const Product& product_;
+  const Problem& product_;
   unsigned row_chunks_;
 };
 
@@ -65,7 +65,7 @@ class Destination {
 };
 
 // A warp fills one slab, from the same 64 rows for every block.
-__device__ __forceinline__ void gather_tile_rows(Shared& shared, const Product& product, const Tile& tile,
+__device__ __forceinline__ void gather_tile_rows(Shared& shared, const Problem& product, const Tile& tile,
                                                  StageRing& ring, int warp) {
   constexpr int kCopies = kSlab / kLinesAtOnce;
   const RowSource source(product, product.a.outer_stride);
@@ -105,7 +105,7 @@ __device__ __forceinline__ void gather_tile_rows(Shared& shared, const Product& 
 }
 
 // A warp fills 32 lines of both slabs, from new rows for every block.
-__device__ __forceinline__ void gather_tile_depths(Shared& shared, const Product& product, const Tile& tile,
+__device__ __forceinline__ void gather_tile_depths(Shared& shared, const Problem& product, const Tile& tile,
                                                    StageRing& ring, int warp) {
   constexpr int kCopies = kWarp / kLinesAtOnce;
   if (tile.blocks == 0) return;

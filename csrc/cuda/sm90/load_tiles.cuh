@@ -10,28 +10,25 @@ struct BlockPlace {
   int depth, layer;
 };
 
-// What `createpolicy` gives for whole accesses.
-enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
+// What the stages are filled with.
+enum class Feed {
+  kHalves,  // 16-bit operands
+  kPacked,  // the same, but B as packed codes in the middle of its slabs
+  kFp8,     // E4M3 codes in pairs; where the groups split the depth, each block of it is a layer
+};
 
 template <Major kMajor>
 __device__ __forceinline__ void load_slab(Slab& slab, const CUtensorMap& map, int outer, BlockPlace block,
                                           Barrier& barrier, bool to_both = false,
                                           Eviction eviction = Eviction::kNormal) {
   const int x = kMajor == Major::kDepth ? block.depth : outer, y = kMajor == Major::kDepth ? outer : block.depth;
-  if (to_both) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-        " [%0], [%1, {%3, %4, %5}], [%2], %6, %7;" ::"r"(shared_address(&slab)),
-        "l"(&map), "r"(barrier.address()), "r"(x), "r"(y), "r"(block.layer), "h"(uint16_t{0b11}),
-        "l"(uint64_t(eviction))
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(&slab)),
-        "l"(&map), "r"(barrier.address()), "r"(x), "r"(y), "r"(block.layer), "l"(uint64_t(eviction))
-        : "memory");
-  }
+  load_box<3>(&slab, map, {x, y, block.layer}, barrier, eviction, to_both);
+}
+
+// A slab's worth of codes, and where they land: so that each half of them lies in the half that it is decoded to.
+__device__ __forceinline__ int bytes_of_codes(int bits) { return kSlab * kSlab / 8 * bits; }
+__device__ __forceinline__ uint8_t* codes_in(Slab& slab, int bits) {
+  return reinterpret_cast<uint8_t*>(&slab) + (sizeof(Slab) - bytes_of_codes(bits)) / 2;
 }
 
 // Zeroes the slab outside depths [begin, end). Both operands need this, since the neighbouring group may hold NaN.
@@ -47,7 +44,7 @@ __device__ __forceinline__ void trim_slab(Slab& slab, int begin, int end) {
   }
 }
 
-template <Major kA, Major kB>
+template <Feed kFeed, Major kA, Major kB>
 __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params) {
   const Product& product = params.product;
   const bool by_depth = product.split == Split::kDepth;
@@ -64,33 +61,43 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
     int columns[kMaxSlabs];
 #pragma unroll
     for (int slab = 0; slab < kMaxSlabs; ++slab) columns[slab] = product.columns.stored(tile.column0 + slab * kSlab);
+    int part = 0, depth = tile.depth0, part_end = tile.depth_end;
 #pragma unroll 1
-    for (int block = 0; block < tile.blocks; ++block, ring.advance()) {
-      const int depth = tile.depth0 + block * kBlockDepth;
+    for (int block = 0; block < tile.blocks; ++block, depth += kBlockDepth, ring.advance()) {
+      // The extensions' blocks follow the product's own.
+      while (kA == Major::kDepth && depth >= part_end) depth = 0, part_end = product.extensions[part++].depth;
       const int begin = tile.depth_begin - depth, end = tile.depth_end - depth;
-      // The extension's blocks follow the product's own.
-      const bool extends = kA == Major::kDepth && depth >= product.depth;
-      const CUtensorMap &a = extends ? params.extension_a : params.a, &b = extends ? params.extension_b : params.b;
-      const int a_slabs = product.gather.index && !extends ? 0 : row_slabs;
-      BlockPlace b_block = {extends ? depth - round_up(product.depth, kBlockDepth) : depth, by_depth ? 0 : tile.group};
+      const int a_slabs = product.gather.index && part == 0 ? 0 : row_slabs;
+      BlockPlace b_block = {depth, by_depth ? 0 : tile.group};
       if (kHasWindows && by_depth) b_block = {-max(begin, 0), max(depth, tile.depth_begin)};
+      if (kFeed == Feed::kFp8 && by_depth) b_block = {0, depth / kBlockDepth};
       const BlockPlace a_block = {b_block.depth, product.split == Split::kRows ? 0 : b_block.layer};
-      const bool trims = !kHasWindows && by_depth && (begin > 0 || end < kBlockDepth);
-      const bool shares = tile.shares_b && !trims;
+      const bool trims = kFeed == Feed::kHalves && !kHasWindows && by_depth && (begin > 0 || end < kBlockDepth);
+      const bool shares = tile.shares_b && !trims, packed = kFeed == Feed::kPacked && part == 0;
+      const bool up_is_apart = kFeed == Feed::kHalves && kA == Major::kDepth && product.b_up && part == 0;
 
       Stage& stage = shared.stage(ring);
       Barrier& landed = trims ? shared.edge : shared.full[ring.slot()];
       shared.empty[ring.slot()].wait(ring.empty_parity());
       if (elect_one()) {
-        landed.expect((a_slabs + tile.slabs) * sizeof(Slab));
+        const int bits = params.code_bits;
+        landed.expect(a_slabs * sizeof(Slab) + tile.slabs * (packed ? bytes_of_codes(bits) : sizeof(Slab)));
 #pragma unroll
         for (int slab = 0; slab < kMaxSlabs; ++slab) {
           if (slab >= tile.slabs || (shares && slab % kClusterSize != rank)) continue;
-          load_slab<kB>(stage.b[slab], b, columns[slab], b_block, landed, shares, b_eviction);
+          if (packed) {
+            const int input = kB == Major::kDepth ? depth : columns[slab], output = kB == Major::kDepth ? columns[slab] : depth;
+            load_box<3>(codes_in(stage.b[slab], bits), params.b[0], {input / 8 * bits, output, tile.group}, landed,
+                        b_eviction, shares);
+          } else if (slab % 2 && up_is_apart) {  // With halves a tile starts with gates, and the slabs alternate.
+            load_slab<kB>(stage.b[slab], params.b_up, columns[slab - 1], b_block, landed, shares, b_eviction);
+          } else {
+            load_slab<kB>(stage.b[slab], params.b[part], columns[slab], b_block, landed, shares, b_eviction);
+          }
         }
 #pragma unroll
         for (int slab = 0; slab < kConsumerGroups; ++slab) {
-          if (slab < a_slabs) load_slab<kA>(stage.a(slab), a, tile.row0 + slab * kSlab, a_block, landed);
+          if (slab < a_slabs) load_slab<kA>(stage.a(slab), params.a[part], tile.row0 + slab * kSlab, a_block, landed);
         }
       }
       __syncwarp();
@@ -100,7 +107,7 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
         edges.advance();
         for (int slab = 0; slab < a_slabs; ++slab) trim_slab<kA>(stage.a(slab), begin, end);
         for (int slab = 0; slab < tile.slabs; ++slab) trim_slab<kB>(stage.b[slab], begin, end);
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        fence_for_wgmma();
         __syncwarp();
         if (lane_index() == 0) shared.full[ring.slot()].arrive();
       }

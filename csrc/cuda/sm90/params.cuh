@@ -14,5 +14,7 @@ struct Launch {
 
 // Tiles have at most `widest` slabs.
 Launch prepare(Context& context, const Product& product, int widest);
+Launch prepare(Context& context, const PackedProduct& product, int widest);
+Launch prepare(Context& context, const Fp8Product& product, int widest);
 
 }  // namespace moefuse::cuda::sm90

@@ -1,10 +1,9 @@
 // What the warps of a CTA share: stages of operands, and the queue of tiles.
 #pragma once
 
-#include <cuda.h>
-
 #include "cuda/scheduler.cuh"
 #include "cuda/sm90/slab.cuh"
+#include "cuda/sm90/tma.cuh"
 
 namespace moefuse::cuda::sm90 {
 
@@ -18,8 +17,8 @@ constexpr int kGatherWarps = kConsumerGroups;  // Each fills one slab of A.
 constexpr int kThreads = (1 + kConsumerGroups) * kWarpgroup;
 
 struct Params {
-  CUtensorMap a, b;
-  CUtensorMap extension_a, extension_b;
+  CUtensorMap a[1 + Product::kExtensions], b[1 + Product::kExtensions];  // the product's own, then its extensions'
+  CUtensorMap b_up;
   Product product;
   Tiling tiling;
   bool loads;         // false if the operands are empty, and have no maps
@@ -27,6 +26,15 @@ struct Params {
   bool starts_early;  // the first tiles can be found while the previous kernel runs
   int warm_bytes;     // of B, for each CTA to prefetch on the product's forecast
   int* tickets;       // a counter, if tiles go to whichever cluster is free
+  int code_bits;      // of B, if it is packed
+
+  __device__ void prefetch_maps() const {
+    if (loads && !product.gather.index) prefetch_map(a[0]);
+    if (loads) prefetch_map(b[0]);
+  }
+
+  // Those that come before the extensions'.
+  __device__ int own_blocks(const Tile& tile) const { return tile.blocks - tiling.extra_blocks; }
 };
 
 // One block of the operands. A small tile, of 64 rows and two slabs, uses the first half.
@@ -129,6 +137,7 @@ struct Shared {
   Stage stages[kStages];
   Slab staging[kConsumerGroups][2];
   Barrier full[2 * kStages], empty[2 * kStages];
+  Barrier decoded[2 * kStages];  // for packed weights
   Barrier edge;
   TileQueue queue;
 
@@ -137,6 +146,7 @@ struct Shared {
       full[stage].init(1 + (gathers ? kGatherWarps * kWarp : 0));
       // A CTA's copies of B may land in its peer too, so a stage is free when the consumers of both have left it.
       empty[stage].init(kClusterSize * kConsumerWarps);
+      decoded[stage].init(kConsumerWarps);
     }
     edge.init(1);
     queue.init(kConsumerWarps + 1 + (gathers ? kGatherWarps : 0));

@@ -1,25 +1,9 @@
 // Tensor maps, which tell TMA how an array lies in memory and what box of it one copy moves.
 #pragma once
 
-#include <cuda.h>
-#include <cudaTypedefs.h>
-
-#include "cuda/launch.cuh"
+#include "cuda/driver.cuh"
 
 namespace moefuse::cuda::sm90 {
-
-// Through the runtime, so that the library does not link to the driver.
-inline PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  const auto status = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-#else
-  const auto status = cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-  check(status, "looking up the tensor map encoder");
-  if (!function) throw std::runtime_error("moefuse: this NVIDIA driver is too old to have tensor maps");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 // The first axis is contiguous, and the others' strides count bytes. A box holds zeros where it sticks
 // out. If `swizzled`, its lines have 32, 64 or 128 bytes.
@@ -43,7 +27,7 @@ CUtensorMap tensor_map(const void* data, int element_bytes, const int64_t (&size
                        : line == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                     : CU_TENSOR_MAP_SWIZZLE_128B;
 
-  static const auto encode = find_encoder();
+  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   CUtensorMap map;
   const CUresult status = encode(&map, type, kRank, const_cast<void*>(data), all_sizes, all_strides, all_box, steps,
                                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

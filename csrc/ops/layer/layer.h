@@ -1,70 +1,68 @@
-// What the experts layer's forward and backward share: checked arguments, sizes, and the shapes of its products.
+// The arguments that the experts layer's forward and backward share, and their checks.
 #pragma once
 
 #include "common/epilogue/hidden.h"
 #include "common/routing.h"
-#include "ops/tensors.h"
+#include "ops/layer/projection.h"
 
 namespace moefuse::ops {
 
-// Weights [E, out, in] count as weights + b a, with a [E, rank, in] and b [E, out, rank]. Both or neither are given.
-struct Adapter {
-  OptionalTensor a, b;
-
-  int rank() const { return a ? a->size(1) : 0; }
-};
-
+// python/moefuse/_layer/arguments.py mirrors the fields.
 struct LayerArguments {
-  Tensor x, expert_weights, gate_up, down;
-  OptionalTensor gate_up_bias, down_bias;
-  std::string activation;
+  Tensor x;
+  OptionalTensor offs;            // Each group's end, if x has a row for each slot, in sorted order.
+  OptionalTensor expert_weights;  // With `offs` there is one for each row, or none.
+  Projection gate_up, down;
+  int64_t activation;
   bool interleaved;
   std::optional<double> limit;
   double alpha;
+  bool scale_inputs;  // whether the routing weights multiply the experts' inputs, and not their outputs
+  bool fp8;
   std::optional<ScalarType> autocast;  // the type that matrix operands are cast to
-  Adapter gate_up_lora = {}, down_lora = {};
+
+  template <class Visit>
+  void fields(Visit&& visit) {
+    visit("", "x", x);
+    visit("", "offs", offs);
+    visit("", "expert_weights", expert_weights);
+    gate_up.fields("gate_up", visit);
+    gate_up.up.fields("up", visit);
+    down.fields("down", visit);
+    visit("", "activation", activation);
+    visit("", "interleaved", interleaved);
+    visit("", "limit", limit);
+    visit("", "alpha", alpha);
+    visit("", "scale_inputs", scale_inputs);
+    visit("", "fp8", fp8);
+    visit("", "autocast", autocast);
+  }
 };
 
-// The sizes of a plan.
-struct Routing {
+class Layer : public LayerArguments {
+ public:
+  // Raises on a wrong argument.
+  explicit Layer(LayerArguments&& arguments);
+
+  ScalarType type;  // of the products' results
   int tokens, top_k, experts;
+  int width;  // H
+  Hidden hidden;
 
   int slots() const { return tokens * top_k; }
-  int64_t plan_size() const { return Plan::size(experts, slots()); }
-  Plan plan_in(const Tensor& tensor) const {
-    return {experts, tokens, top_k, static_cast<int32_t*>(tensor.data_ptr())};
-  }
-
-  void check_plan(const Tensor& plan, const Argument& anchor) const {
-    Argument("plan", plan).has_type(ScalarType::Int, "").has_shape({plan_size()}, "[E + 3 T k]").is_with(anchor);
-  }
-};
-
-class Layer : public Routing {
- public:
-  // Raises on a wrong argument. Needs `expert_weights` to have been checked against x.
-  explicit Layer(const LayerArguments& arguments);
-
-  ScalarType type;  // of the products
-  int width;        // H
-  Hidden hidden;
+  int64_t plan_size() const { return offs ? 0 : Plan::size(experts, slots()); }
 
   // Checks a float argument that takes part in the products' type.
   void check_operand(const Argument& argument) const;
 
-  // rows [slots, depth] x weights -> [slots, columns], each row with its expert's weights.
-  Product by_rows(const Plan& plan, const Tensor& rows, Operand weights, int columns) const;
-
-  // For each expert, tokens' rows [slots, height] transposed x rows [slots, columns] -> [experts, height, columns].
-  Product by_depth(const Plan& plan, const Tensor& token_rows, const Tensor& rows) const;
-
  private:
-  void check_adapter(const std::string& name, const Adapter& adapter, const Tensor& weights, const Argument& x) const;
+  void check_routing();
+  void settle(const char* name, Matrices& matrices) const;
+  void settle(const std::string& name, Projection& projection, const char* bias_axes) const;
+  void check_combination() const;
 
   bool casts_;
 };
-
-Activation<double> parse_activation(const std::string& name, std::optional<double> limit, double alpha);
 
 // Checks the shape of a tensor with a value for each slot.
 void check_slots(const char* name, const Tensor& tensor, const Tensor& x);

@@ -12,12 +12,12 @@ namespace {
 constexpr int64_t kStripeBytes = 16 << 20;
 
 // x [M, K] by w [E, K, N], in any mode.
-class Problem {
+class Operands {
  public:
   const ScalarType type, real;  // of x, and of sums
   int groups, rows, depth, columns;
 
-  Problem(const Tensor& x, const Tensor& w, const OptionalTensor& scale, const OptionalTensor& offset, int64_t width)
+  Operands(const Tensor& x, const Tensor& w, const OptionalTensor& scale, const OptionalTensor& offset, int64_t width)
       : type(x.scalar_type()), real(real_type(type)), w_(w) {
     const Argument anchor("x", x);
     anchor.has_rank(2, "[M, K]");
@@ -33,7 +33,7 @@ class Problem {
     } else {
       anchor.is_computable();
       Argument("w", w).has_rank(3, "[E, K, N]").has_type(type, " like x").is_with(anchor);
-      Argument("w", w).has_shape({w.size(0), x.size(1), width}, "[E, K, N], with the K of x,");
+      Argument("w", w).has_shape({w.size(0), x.size(1), width}, "[E, K, N], with the K of x");
       check_limit("w", "experts", w.size(0), kMaxExperts);
       check_limit("w", "columns", width, kMaxWidth);
     }
@@ -46,14 +46,14 @@ class Problem {
     const Tensor a = as_rows(any_a, type);
     if (quantized_) return body(quantized_->product(a, rows, indices(ends), is_float(type) ? type : real, transposed));
     const Tensor w = as_matrices(w_, type);
-    body(Product{dtype_of(type),
+    body(Product{{dtype_of(type),
                  Split::kRows,
                  groups,
                  rows,
                  transposed ? columns : depth,
                  {transposed ? depth : columns},
                  indices(ends),
-                 keeping_rows(a),
+                 keeping_rows(a)},
                  transposed ? keeping_rows(w) : keeping_columns(w)});
   }
 
@@ -68,9 +68,9 @@ std::tuple<Tensor, Tensor> finalize(Tensor x, Tensor w, Tensor group_list, Optio
                                     OptionalTensor row_index, OptionalTensor order, OptionalTensor scale,
                                     OptionalTensor offset, int64_t width, double shared_weight, int64_t shared_offset,
                                     int64_t group_list_type, int64_t expected_rows, int64_t output_bs) {
-  Problem problem(x, w, scale, offset, width);
-  const int groups = problem.groups, rows = problem.rows, columns = problem.columns;
-  const ScalarType real = problem.real;
+  Operands operands(x, w, scale, offset, width);
+  const int groups = operands.groups, rows = operands.rows, columns = operands.columns;
+  const ScalarType real = operands.real;
   const Argument anchor("x", x);
   MOEFUSE_REQUIRE(group_list_type == 0 || group_list_type == 1,
                   "group_list_type must be 1 (counts) or 0 (running totals), but is ", group_list_type);
@@ -103,7 +103,7 @@ std::tuple<Tensor, Tensor> finalize(Tensor x, Tensor w, Tensor group_list, Optio
     device.run(start);
     const Finalize epilogue = {start.out.data,          start.rows,     start.width,  list.groups, destinations,
                                data_of(pertoken_scale), data_of(logit), data_of(bias)};
-    problem.with_product(x, ends, false, [&](auto product) {
+    operands.with_product(x, ends, false, [&](auto product) {
       if constexpr (std::is_same_v<decltype(product), QuantizedProduct>) {
         if (expected_rows > 0) product.expected_rows = std::min(expected_rows, kMaxRows);
       }
@@ -141,9 +141,9 @@ std::tuple<Tensor, Tensor, Tensor> finalize_backward(Tensor grad, Tensor x, Tens
   const Argument anchor("x", x);
   anchor.is_computable();
   Argument("grad", grad).is_computable().has_rank(2, "[B, N]").is_with(anchor);
-  Problem problem(x, w, scale, offset, grad.size(1));
-  const int groups = problem.groups, rows = problem.rows, depth = problem.depth, columns = problem.columns;
-  const ScalarType type = problem.type, real = problem.real;
+  Operands operands(x, w, scale, offset, grad.size(1));
+  const int groups = operands.groups, rows = operands.rows, depth = operands.depth, columns = operands.columns;
+  const ScalarType type = operands.type, real = operands.real;
   if (for_w) Argument("w", w).is_float();
   Argument("ends", ends).is_index().has_shape({groups}, "[E]").is_with(anchor);
   Argument("sources", sources).has_type(ScalarType::Int, "").has_shape({rows}, "[M]").is_with(anchor);
@@ -163,7 +163,7 @@ std::tuple<Tensor, Tensor, Tensor> finalize_backward(Tensor grad, Tensor x, Tens
   }
   if (for_x || for_w) grad = as_rows(grad, type);
   if (for_x) {
-    problem.with_product(grad, ends, true, [&](auto product) {
+    operands.with_product(grad, ends, true, [&](auto product) {
       product.gather = gather;
       product.zero_rest = true;
       device.run(product, Store::dense(floats(d_x), product));
@@ -171,8 +171,8 @@ std::tuple<Tensor, Tensor, Tensor> finalize_backward(Tensor grad, Tensor x, Tens
   }
   if (for_w) {
     x = as_rows(x, type);
-    const Product product = {dtype_of(type),        Split::kDepth,      groups, columns, rows, {depth}, indices(ends),
-                             keeping_columns(grad), keeping_columns(x), gather};
+    const Product product = {{dtype_of(type),        Split::kDepth,      groups, columns, rows, {depth}, indices(ends),
+                             keeping_columns(grad), gather}, keeping_columns(x)};
     device.run(product, Store::dense(floats(d_w), product, !is_transposed(w)));
   }
   return {d_x, d_w, d_bias};

@@ -18,8 +18,8 @@ void Factors::check() const {
 
   MOEFUSE_REQUIRE(!offs || a.dim() == 2 || b.dim() == 2, "offs must be None when mat_a and mat_b both have three axes");
   MOEFUSE_REQUIRE(offs || a.dim() == b.dim(), "offs is required when only one of mat_a and mat_b has three axes");
-  b.dim() == 3 ? mat_b.has_shape({groups(), depth(), columns()}, "[E, K, N], with mat_a's K,")
-               : mat_b.has_shape({depth(), columns()}, "[K, N], with mat_a's K,");
+  b.dim() == 3 ? mat_b.has_shape({groups(), depth(), columns()}, "[E, K, N], with mat_a's K")
+               : mat_b.has_shape({depth(), columns()}, "[K, N], with mat_a's K");
   if (offs) {
     check_offsets(*offs, mat_a);
     Argument("offs", *offs).has_shape({groups()}, "[E]");

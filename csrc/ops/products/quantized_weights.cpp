@@ -34,10 +34,10 @@ void check_layout(const char* name, const Tensor& w, int64_t depth, int64_t widt
   const int panel_columns = (8 << panel_shift_of(w)) / bits_of(w);
   const int64_t panels = ceil_div(width, panel_columns), elements = panel_columns / per_element;
   if (w.dim() == kPrepacked) {
-    argument.has_shape({w.size(0), panels, depth, elements}, "[E, panels, K, panel], as prepacked,");
+    argument.has_shape({w.size(0), panels, depth, elements}, "[E, panels, K, panel], as prepacked");
   } else {
     argument.has_shape({w.size(0), panels, ceil_div(depth, kNzRows), kNzRows, elements},
-                       "[E, N/C0, K/16, 16, C0], as NZ,");
+                       "[E, N/C0, K/16, 16, C0], as NZ");
   }
 }
 

@@ -20,9 +20,20 @@ _HOPPER_ONLY = "-gencode=arch=compute_90a,code=sm_90a"
 # ptxas reports serialised wgmma instructions, which cost much of a kernel's speed, as notes that no flag makes fatal.
 _SERIALISED_WGMMA = r"\(C751[0-9]\)|wgmma.* are serialized"
 
-# Paths within csrc that a library around a user's activation, which holds the experts layer alone, can do without.
-_NOT_FOR_THE_LAYER = re.compile(
-    r"block_|finalize|grouped|output|quantiz|route|softmax|portable/instances/(halves|integers|transposed)"
+# What a library around a user's activation needs. It holds the experts layer alone.
+_FOR_THE_LAYER = (
+    "common/overrides.cpp",
+    "ops/*.cpp",
+    "ops/layer/*.cpp",
+    *(f"cpu/{name}.cpp" for name in ("decode", "fp8", "product", "routing")),
+    *(f"cuda/{name}.cu" for name in ("combine", "context", "decode", "fp8", "group_sum", "packed", "product")),
+    *(f"cuda/{name}.cu" for name in ("routing_weights", "sort", "sort_rows")),
+    "cuda/few_tokens/*.cu",
+    "cuda/portable/*.cu",
+    "cuda/portable/instances/*float16.cu",
+    "cuda/sm90/*.cu",
+    "cuda/sm90/half/*.cu",
+    "cuda/sm90/fp8/*.cu",
 )
 # nvcc merely warns of a call to a host function. An exact quotient or root is a subroutine, for the last bit or two.
 _ACTIVATION_ON_GPU = ["-Werror=cross-execution-space-call", "--prec-div=false", "--prec-sqrt=false"]
@@ -101,7 +112,7 @@ class Recipe:
         for_host, for_nvcc = ["-ffunction-sections"], ["-Xcompiler=-ffunction-sections", *_ACTIVATION_ON_GPU]
         groups = [
             SourceGroup(group.files, group.flags + flags + (for_nvcc if group.is_cuda else for_host))
-            for group in select(self._groups(), lambda file: not _NOT_FOR_THE_LAYER.search(self.relative(file)))
+            for group in select(self._groups(), self._find(*_FOR_THE_LAYER).__contains__)
         ]
         # Some of these files also serve other operators. The linker drops those functions, and their calls with them.
         return Target(name, groups, ["-Wl,--gc-sections", "-Wl,-z,defs", *self._libraries()])

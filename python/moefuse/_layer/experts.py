@@ -1,40 +1,14 @@
-"""The experts layer: its public function, and the autograd and fake kernels of its primitives."""
-
-from collections.abc import Sequence
-from typing import Any
+"""The experts layer's public functions."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from moefuse._layer.main_grad import MainGrad
+from moefuse._layer import autograd
+from moefuse._layer.activations import ACTIVATIONS, number_of
+from moefuse._layer.arguments import Layer, matrices
+from moefuse._layer.padding import needs_padding, pad_rank, pad_widths
 from moefuse._layer.sharding import accepts_sharded_weights
-from moefuse._library import (
-    Primitive,
-    autocast_type,
-    cast_type,
-    is_transposed,
-    publish,
-    refuse_second_derivative,
-    require_one_device,
-    require_tensors,
-)
-from moefuse._limits import MAX_RANK, require_limit
-
-#: Each activation's name, and whether it is gated.
-ACTIVATIONS = dict.fromkeys(("swiglu", "geglu", "geglu_tanh", "reglu", "swiglu_oai"), True) | dict.fromkeys(
-    ("silu", "gelu", "relu", "relu2"), False
-)
-
-# Of x, the routing weights, the two stacks of weights, their biases, and the factors of their adapters.
-_LEAVES = 10
-
-# Where the two stacks of weights stand among the inputs of `_experts`.
-_WEIGHTS = {3: "gate_up", 4: "down"}
-
-_experts = Primitive("_experts")
-_experts_backward = Primitive("_experts_backward")
-_experts_backward_into = Primitive("_experts_backward_into")
+from moefuse._library import autocast_type, publish, require_tensors
 
 
 @accepts_sharded_weights
@@ -58,6 +32,9 @@ def moe_experts(
     down_lora_a: Tensor | None = None,
     down_lora_b: Tensor | None = None,
     accumulate_into_main_grad: bool = False,
+    up: Tensor | None = None,
+    scale_inputs: bool = False,
+    precision: str | None = None,
 ) -> Tensor:
     """Sends each token through its experts and sums their weighted outputs.
 
@@ -69,11 +46,13 @@ def moe_experts(
         expert_ids: [..., k], int32 or int64. An id outside [0, E) skips its slot.
         expert_weights: [..., k], of any float type.
         gate_up: [E, 2I, H], or [E, I, H] for an ungated activation. Pass weights stored as [E, H, 2I] as `.mT`.
+            Any stack of weights may be `PackedWeights`.
         down: [E, H, I], in either storage order too.
+        up: [E, I, H]. With it, gate_up holds the gates alone; its bias and its adapter still cover both.
         gate_up_bias: [E, 2I] or [E, I].
         down_bias: [E, H].
         activation: "swiglu", "geglu", "geglu_tanh", "reglu" or "swiglu_oai", which are gated, or "silu", "gelu",
-            "relu" or "relu2"; or the name of one from `jit.load`.
+            "gelu_tanh", "relu" or "relu2"; or the name of one from `jit.load`.
         interleaved: gates and up values alternate in h. Otherwise the gates are its first half.
         limit: clamps gates from above and up values from both sides, before a gated activation.
         alpha: the factor inside the sigmoid of "swiglu_oai".
@@ -82,144 +61,105 @@ def moe_experts(
         gate_up_lora_a, gate_up_lora_b: [E, r, H] and [E, 2I or I, r], of any float type. With this low-rank adapter
             gate_up counts as `gate_up + gate_up_lora_b @ gate_up_lora_a`, which is never formed.
         down_lora_a, down_lora_b: [E, r, I] and [E, H, r]; the same for down.
-        accumulate_into_main_grad: backward adds the gradients of gate_up and down to their `main_grad` attributes,
+        accumulate_into_main_grad: backward adds the gradients of the weights to their `main_grad` attributes,
             float32 buffers as in Megatron, instead of returning them.
+        scale_inputs: the routing weight multiplies an expert's input and not its output, as in Llama 4.
+        precision: "fp8" gives the large products E4M3 operands. All tensors keep their types.
 
     Returns:
         A tensor of the shape and type of x; under autocast, of the autocast type.
     """
     require_tensors(x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=gate_up, down=down)
-    adapters = (*pad_rank(gate_up_lora_a, gate_up_lora_b), *pad_rank(down_lora_a, down_lora_b))
-    leaves = (x, expert_weights, gate_up, down, gate_up_bias, down_bias, *adapters)
-    keep_h = torch.is_grad_enabled() and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
-    options = (activation, interleaved, limit, alpha, shared_weight, autocast_type(x), keep_h)
-    layer = _experts_into_main_grad if accumulate_into_main_grad and keep_h else _experts.having(activation)
-    out: Tensor = layer(x, expert_ids, *leaves[1:], shared, *options)[0]
-    return out
+    layer = Layer(
+        *(x, None, expert_weights),
+        *(*matrices(gate_up), gate_up_bias, *pad_rank(gate_up_lora_a, gate_up_lora_b), None, None),
+        *matrices(up),
+        *(*matrices(down), down_bias, *pad_rank(down_lora_a, down_lora_b), None, None),
+        *(number_of(activation), interleaved, limit, alpha, scale_inputs, is_fp8(precision), autocast_type(x)),
+    )
+    return _run(layer, ACTIVATIONS[activation], expert_ids, shared, shared_weight, accumulate_into_main_grad)
 
 
-def add_activation(name: str, gated: bool, namespace: str) -> None:
-    """Makes known an activation whose layer has been loaded under this operator namespace."""
-    for primitive in _experts, _experts_backward, _experts_backward_into:
-        primitive.take_from(namespace, name)
-    ACTIVATIONS[name] = gated
+def grouped_experts(
+    x: Tensor,
+    offs: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    row_weights: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "swiglu",
+    interleaved: bool = False,
+    limit: float | None = None,
+    alpha: float = 1.702,
+    gate_up_lora_a: Tensor | None = None,
+    gate_up_lora_b: Tensor | None = None,
+    down_lora_a: Tensor | None = None,
+    down_lora_b: Tensor | None = None,
+    accumulate_into_main_grad: bool = False,
+    up: Tensor | None = None,
+    scale_inputs: bool = False,
+    precision: str | None = None,
+) -> Tensor:
+    """The experts layer on rows that are already sorted by expert, as trainers and all-to-alls hand them over.
+
+    Args:
+        x: [M, H].
+        offs: [E], int32 or int64: where each expert's rows end. Rows past the last give zeros, whatever they hold.
+        row_weights: [M], of any float type: each row's routing weight.
+
+    The others are those of `moe_experts`.
+
+    Returns:
+        [M, H], in the type of x; under autocast, in the autocast type.
+    """
+    require_tensors(x=x, offs=offs, gate_up=gate_up, down=down)
+    if hasattr(gate_up, "device_mesh"):
+        raise ValueError("grouped_experts takes this rank's own experts, but gate_up is a DTensor: pass its .to_local()")
+    layer = Layer(
+        *(x, offs, row_weights),
+        *(*matrices(gate_up), gate_up_bias, *pad_rank(gate_up_lora_a, gate_up_lora_b), None, None),
+        *matrices(up),
+        *(*matrices(down), down_bias, *pad_rank(down_lora_a, down_lora_b), None, None),
+        *(number_of(activation), interleaved, limit, alpha, scale_inputs, is_fp8(precision), autocast_type(x)),
+    )
+    return _run(layer, ACTIVATIONS[activation], None, None, 1.0, accumulate_into_main_grad)
 
 
-def pad_rank(a: Any, b: Any) -> tuple[Any, Any]:
-    """Pads an adapter with zeros to a rank that the tuned kernel takes. A faulty one is left for the checks."""
-    fit = isinstance(a, Tensor) and isinstance(b, Tensor) and a.dim() == b.dim() == 3 and a.shape[1] == b.shape[2]
-    if not fit or not (padding := -a.shape[1] % 8):
-        return a, b
-    require_limit("an adapter", "as its rank", a.shape[1], MAX_RANK)
-    return F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+def is_fp8(precision: object) -> bool:
+    if precision not in (None, "fp8"):
+        raise ValueError(f"precision must be None or 'fp8', but is {precision!r}")
+    return precision is not None
 
 
+def _run(
+    layer: Layer, gated: bool, ids: Tensor | None, shared: Tensor | None, shared_weight: float, into_main_grad: bool
+) -> Tensor:
+    x = layer.x
+    if layer.fp8 and layer.autocast is None and x.dtype == torch.float32:  # Between FP8 products, 16 bits are plenty.
+        return autograd.run(layer._replace(autocast=torch.bfloat16), ids, shared, shared_weight, into_main_grad).float()
+    fits = shared is None or (isinstance(shared, Tensor) and shared.shape == x.shape)
+    if needs_padding(layer) and fits and not into_main_grad and (padded := pad_widths(layer, gated)) is not None:
+        extra = padded.x.shape[-1] - x.shape[-1]
+        shared = None if shared is None else torch.nn.functional.pad(shared, (0, extra))
+        out = autograd.run(padded, ids, shared, shared_weight, False)
+        return out[..., : x.shape[-1]].clone(memory_format=torch.contiguous_format) if extra else out
+    return autograd.run(layer, ids, shared, shared_weight, into_main_grad)
+
+
+_OPTIONS = (
+    'Tensor? gate_up_bias=None, Tensor? down_bias=None, str activation="swiglu", bool interleaved=False, '
+    "float? limit=None, float alpha=1.702, {}Tensor? gate_up_lora_a=None, Tensor? gate_up_lora_b=None, "
+    "Tensor? down_lora_a=None, Tensor? down_lora_b=None, bool accumulate_into_main_grad=False, Tensor? up=None, "
+    "bool scale_inputs=False, str? precision=None) -> Tensor"
+)
 publish(
     moe_experts,
-    "(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, *, Tensor? gate_up_bias=None, "
-    'Tensor? down_bias=None, str activation="swiglu", bool interleaved=False, float? limit=None, float alpha=1.702, '
-    "Tensor? shared=None, float shared_weight=1.0, Tensor? gate_up_lora_a=None, Tensor? gate_up_lora_b=None, "
-    "Tensor? down_lora_a=None, Tensor? down_lora_b=None, bool accumulate_into_main_grad=False) -> Tensor",
+    "(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, *, "
+    + _OPTIONS.format("Tensor? shared=None, float shared_weight=1.0, "),
 )
-
-
-@_experts.register_fake
-def _fake_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    down, gate_up_bias, down_bias, up_a, up_b, down_a, down_b, shared, *_options, autocast, keep_h = rest
-    require_one_device(x=x, expert_ids=expert_ids, expert_weights=weights, gate_up=gate_up, down=down, shared=shared)
-    require_one_device(x=x, gate_up_bias=gate_up_bias, down_bias=down_bias)
-    require_one_device(x=x, gate_up_lora_a=up_a, gate_up_lora_b=up_b, down_lora_a=down_a, down_lora_b=down_b)
-    if gate_up.dim() != 3:
-        raise ValueError(f"gate_up must have shape [E, 2I, H] or [E, I, H], but has {list(gate_up.shape)}")
-    dtype, slots = cast_type(x, autocast), expert_ids.numel()
-    return (
-        x.new_empty(x.shape, dtype=dtype),
-        x.new_empty((slots if keep_h else 0, gate_up.shape[1]), dtype=dtype),
-        x.new_empty(gate_up.shape[0] + 3 * slots, dtype=torch.int32),
-        x.new_empty((slots, 0 if up_a is None else up_a.shape[1]), dtype=dtype),
-    )
-
-
-@_experts_backward.register_fake
-def _fake_experts_backward(_grad: Tensor, h: Tensor, _plan: Tensor, _thin: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    leaves, wanted = rest[:_LEAVES], rest[-1]
-
-    def gradient(position: int, leaf: Tensor) -> Tensor:
-        if not wanted >> position & 1:
-            return h.new_empty(0)
-        if position in (0, 1, 4, 5):  # All others are stacks of matrices.
-            return leaf.new_empty(leaf.shape)
-        dtype = h.dtype if leaf.dtype == h.dtype else torch.promote_types(h.dtype, torch.float32)
-        if is_transposed(leaf):
-            return leaf.new_empty(leaf.mT.shape, dtype=dtype).mT
-        return leaf.new_empty(leaf.shape, dtype=dtype)
-
-    return tuple(gradient(position, leaf) for position, leaf in enumerate(leaves))
-
-
-@_experts_backward_into.register_fake
-def _fake_experts_backward_into(gate_up: Tensor | None, down: Tensor | None, grad: Tensor, *rest: Any) -> Any:
-    require_one_device(**{"x": grad, "gate_up.main_grad": gate_up, "down.main_grad": down})
-    *arguments, wanted = rest
-    added = (gate_up is not None) << 2 | (down is not None) << 3
-    return _fake_experts_backward(grad, *arguments, wanted & ~added)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, _ids, *others = inputs[: _LEAVES + 1]
-    shared, *gating, shared_weight, autocast, _keep_h = inputs[_LEAVES + 1 :]
-    _out, *kept = output
-    ctx.save_for_backward(*kept, x, *others)
-    ctx.options = (*gating, autocast)
-    ctx.shared_weight = shared_weight
-    ctx.shared_type = None if shared is None else shared.dtype
-    ctx.mark_non_differentiable(*kept)
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(
-    ctx: Any, grad: Tensor | None, *_unused: None, buffers: Sequence[Tensor | None] = ()
-) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * len(ctx.needs_input_grad)
-    needs_x, _ids, *needs_others, needs_shared = ctx.needs_input_grad[: _LEAVES + 2]
-    needs = (needs_x, *needs_others)
-    grads: list[Tensor | None] = [None] * len(needs)
-    if wanted := sum(need << position for position, need in enumerate(needs)):
-        backward = (_experts_backward_into if buffers else _experts_backward).having(ctx.options[0])
-        results = backward(*buffers, grad, *ctx.saved_tensors, *ctx.options, wanted)
-        grads = [result if need else None for result, need in zip(results, needs, strict=True)]
-    d_shared = None
-    if needs_shared:
-        d_shared = grad if ctx.shared_weight == 1 else ctx.shared_weight * grad.to(ctx.shared_type)
-    return grads[0], None, *grads[1:], d_shared, *[None] * 7
-
-
-class _ExpertsIntoMainGrad(torch.autograd.Function):
-    """`_experts`, with a backward that adds the weights' gradients to their buffers."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        ctx.main_grads = {at: MainGrad(name, inputs[at]) for at, name in _WEIGHTS.items() if ctx.needs_input_grad[at]}
-        output: tuple[Tensor, ...] = _experts.having(inputs[_LEAVES + 2])(*inputs)
-        _remember(ctx, inputs, output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("accumulate_into_main_grad does not work with create_graph=True")
-        main_grads = ctx.main_grads if grad is not None else {}
-        buffers = [main_grads[at].buffer() if at in main_grads else None for at in _WEIGHTS]
-        grads = _differentiate(ctx, grad, buffers=buffers)
-        return tuple(main_grads[at].finish() if at in main_grads else each for at, each in enumerate(grads))
-
-
-def _experts_into_main_grad(*inputs: Any) -> Any:
-    if torch.compiler.is_compiling():  # Where the graph may break, this error breaks it, and the call runs eagerly.
-        raise RuntimeError("accumulate_into_main_grad cannot be part of a compiled graph: compile without fullgraph")
-    return _ExpertsIntoMainGrad.apply(*inputs)  # type: ignore[no-untyped-call]
-
-
-_experts.register_autograd(_differentiate, setup_context=_remember)
-refuse_second_derivative(_experts_backward, "moe_experts")
+publish(
+    grouped_experts,
+    "(Tensor x, Tensor offs, Tensor gate_up, Tensor down, *, Tensor? row_weights=None, " + _OPTIONS.format(""),
+)

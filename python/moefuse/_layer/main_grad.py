@@ -7,36 +7,41 @@ from torch import Tensor
 
 
 class MainGrad:
-    """The `main_grad` of a weight or, if the weight is a parameter's `.mT` view, of that parameter."""
+    """The `main_grad` of a weight or, if the weight is a view of a parameter, its part of that parameter's."""
 
     def __init__(self, name: str, weight: Tensor) -> None:
-        base = weight._base
-        self.transposed = base is not None and not hasattr(weight, "main_grad") and _is_transpose(weight, base)
-        self.owner: Any = base if self.transposed else weight
-        self.name = name
+        self.name, self.weight = name, weight.detach()
+        self.owner: Any = weight if weight._base is None or hasattr(weight, "main_grad") else weight._base
+        self.is_view = self.owner is not weight
         self.buffer()  # A missing one is better reported by forward.
 
     def buffer(self) -> Tensor:
         """With the weight's axes. It is looked up each time, since trainers may replace it before backward."""
-        buffer = getattr(self.owner, "main_grad", None)
+        buffer, owner, weight = getattr(self.owner, "main_grad", None), self.owner, self.weight
         if not isinstance(buffer, Tensor):
             raise ValueError(
                 f"accumulate_into_main_grad needs {self.name}.main_grad to be a float32 tensor, but it is "
-                f"{type(buffer).__name__}. Set it on the parameter, and pass that parameter itself or its .mT"
+                f"{type(buffer).__name__}. Set it on the parameter, and pass that parameter or a view of it"
             )
-        return buffer.mT if self.transposed and buffer.dim() > 1 else buffer
+        if not self.is_view:
+            return buffer
+        if owner.dim() == 3 and buffer.dim() > 1 and weight.is_set_to(owner.mT):
+            return buffer.mT
+        if (buffer.shape, buffer.stride()) != (owner.shape, owner.stride()):
+            raise ValueError(
+                f"{self.name} is a view, so its parameter's main_grad must have that parameter's shape and strides, "
+                f"{list(owner.shape)} and {list(owner.stride())}, but has {list(buffer.shape)} and {list(buffer.stride())}"
+            )
+        offset = buffer.storage_offset() + weight.storage_offset() - owner.storage_offset()
+        return buffer.as_strided(weight.shape, weight.stride(), offset)
 
     def finish(self) -> Tensor | None:
-        """Records that the buffer was added to, and returns what autograd should take for the gradient."""
-        torch.autograd.graph.increment_version(self.owner.main_grad)
-        if not hasattr(self.owner, "grad_added_to_main_grad"):
+        """Records that the buffer was added to, and returns what autograd should take for the owner's gradient."""
+        owner = self.owner
+        torch.autograd.graph.increment_version(owner.main_grad)
+        if not hasattr(owner, "grad_added_to_main_grad"):
             return None
-        self.owner.grad_added_to_main_grad = True
+        owner.grad_added_to_main_grad = True
         # Megatron's hook insists on a `.grad`, and may add it to the buffer. A sparse zero takes no memory, whereas
         # autograd would copy an expanded one to full size.
-        like = self.owner.mT if self.transposed else self.owner
-        return torch.zeros(like.shape, dtype=like.dtype, device=like.device, layout=torch.sparse_coo)
-
-
-def _is_transpose(view: Tensor, base: Tensor) -> bool:
-    return base.dim() == 3 and view.is_set_to(base.mT)
+        return torch.zeros(owner.shape, dtype=owner.dtype, device=owner.device, layout=torch.sparse_coo)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._layer.experts import pad_rank
+from moefuse._layer.padding import pad_rank
 from moefuse._products.grouped import grouped_mm
 
 #: Multiplies sorted rows by their experts' weights, given where each expert's rows end.

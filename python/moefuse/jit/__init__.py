@@ -12,7 +12,8 @@ from torch import Tensor
 import moefuse
 from moefuse import _library
 from moefuse._build import BuildError
-from moefuse._layer.experts import add_activation, moe_experts
+from moefuse._layer.experts import moe_experts
+from moefuse._layer.operators import add_activation
 from moefuse.jit._activation import Activation
 from moefuse.jit._builder import Builder
 

@@ -5,7 +5,7 @@ host, and they leave the checking of arguments to PyTorch.
 """
 
 from ._block_sparse import block_sparse_matmul, block_sparse_weight_grad
-from ._experts import moe_experts
+from ._experts import grouped_experts, moe_experts
 from ._finalize import grouped_matmul_finalize_routing
 from ._grouped import grouped_addmm, grouped_addmm_, grouped_mm
 from ._router import balance_loss, route, z_loss
@@ -17,6 +17,7 @@ __all__ = [
     "block_sparse_weight_grad",
     "grouped_addmm",
     "grouped_addmm_",
+    "grouped_experts",
     "grouped_matmul_finalize_routing",
     "grouped_mm",
     "moe_experts",

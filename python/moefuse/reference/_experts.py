@@ -1,5 +1,7 @@
 """The experts layer, one expert at a time."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,8 +28,11 @@ def moe_experts(
     gate_up_lora_b: Tensor | None = None,
     down_lora_a: Tensor | None = None,
     down_lora_b: Tensor | None = None,
+    up: Tensor | None = None,
+    scale_inputs: bool = False,
 ) -> Tensor:
     """The definition of `moefuse.moe_experts`."""
+    gate_up = gate_up if up is None else torch.cat([gate_up, up], dim=1)
     gate_up, down = _adapt(gate_up, gate_up_lora_a, gate_up_lora_b), _adapt(down, down_lora_a, down_lora_b)
     tokens, ids, weights = (torch.atleast_2d(t).flatten(0, -2) for t in (x, expert_ids, expert_weights))
     total = torch.zeros_like(tokens, dtype=torch.promote_types(x.dtype, torch.float32))
@@ -35,15 +40,26 @@ def moe_experts(
     # An id outside [0, E) matches no expert, which is what skips its slot.
     for e, (first, second) in enumerate(zip(gate_up, down, strict=True)):
         token, slot = (ids == e).nonzero(as_tuple=True)
-        h = F.linear(tokens[token], first, None if gate_up_bias is None else gate_up_bias[e])
+        weight = weights[token, slot, None].to(total.dtype)
+        rows = (weight * tokens[token]).to(x.dtype) if scale_inputs else tokens[token]
+        h = F.linear(rows, first, None if gate_up_bias is None else gate_up_bias[e])
         activated = _activate(h, activation, interleaved, limit, alpha)
         y = F.linear(activated, second, None if down_bias is None else down_bias[e])
-        total.index_add_(0, token, weights[token, slot, None].to(total.dtype) * y)
+        total.index_add_(0, token, y.to(total.dtype) if scale_inputs else weight * y)
 
     out = total.reshape(x.shape)
     if shared is not None:
         out = out.add(shared, alpha=shared_weight)
     return out.to(product_type(x))
+
+
+def grouped_experts(
+    x: Tensor, offs: Tensor, gate_up: Tensor, down: Tensor, *, row_weights: Tensor | None = None, **options: Any
+) -> Tensor:
+    """The definition of `moefuse.grouped_experts`."""
+    ids = torch.searchsorted(offs, torch.arange(len(x), dtype=offs.dtype, device=x.device), right=True)
+    weights = x.new_ones(len(x)) if row_weights is None else row_weights
+    return moe_experts(x, ids[:, None], weights[:, None], gate_up, down, **options)
 
 
 def _adapt(weights: Tensor, a: Tensor | None, b: Tensor | None) -> Tensor:
@@ -56,6 +72,8 @@ def _activate(h: Tensor, activation: str, interleaved: bool, limit: float | None
             return F.silu(h)
         case "gelu":
             return F.gelu(h)
+        case "gelu_tanh":
+            return F.gelu(h, approximate="tanh")
         case "relu":
             return F.relu(h)
         case "relu2":

@@ -2,9 +2,9 @@
 
 namespace moefuse::cuda::portable {
 
-template void launch_loop<QuantizedLoop<BFloat16, false>>(Context&, const QuantizedProduct&, const AnyEpilogue&,
+template void launch_loop<QuantizedLoop<BFloat16, false>>(Context&, const QuantizedProduct&, const QuantizedEpilogue&,
                                                           const Launch&);
-template void launch_loop<QuantizedLoop<Float16, false>>(Context&, const QuantizedProduct&, const AnyEpilogue&,
+template void launch_loop<QuantizedLoop<Float16, false>>(Context&, const QuantizedProduct&, const QuantizedEpilogue&,
                                                          const Launch&);
 
 }  // namespace moefuse::cuda::portable

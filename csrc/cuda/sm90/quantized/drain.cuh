@@ -9,12 +9,11 @@ namespace moefuse::cuda::sm90::quantized {
 
 template <class Loop>
 class Drain {
-  using Kind = AnyEpilogue::Kind;
   using Floats4 = Pack<float, kPack>;
   static constexpr int kSlabLanes = kSlab / kPack;
 
  public:
-  __device__ Drain(Shared& shared, const Params& params, const AnyEpilogue& epilogue, int warp)
+  __device__ Drain(Shared& shared, const Params& params, const QuantizedEpilogue& epilogue, int warp)
       : staging_(shared.staging[warp / 4]), params_(params), epilogue_(epilogue), warp_(warp) {}
 
   // Fetches what one row and one column need, in the shadow of the main loop.
@@ -71,21 +70,17 @@ class Drain {
 
   template <class Body>
   __device__ __forceinline__ void with_op(Body body) const {
-    if constexpr (!Loop::kTransposed) {
-      if (epilogue_.kind == Kind::kFinalize) {
-        if (epilogue_.finalize.bias) return body(Finalize::Op<float>(epilogue_.finalize));
-        Finalize unbiased = epilogue_.finalize;
+    with_epilogue(epilogue_, [&](const auto& epilogue) {
+      using Epilogue = std::decay_t<decltype(epilogue)>;
+      if constexpr (Loop::kTransposed && !std::is_same_v<Epilogue, Store>) {
+        return;  // The host has refused it.
+      } else if constexpr (std::is_same_v<Epilogue, Finalize>) {
+        if (epilogue.bias) return body(op_of<float>(epilogue));
+        Finalize unbiased = epilogue;
         unbiased.bias = nullptr;  // Known to the compiler, this saves a third of the instructions.
-        return body(Finalize::Op<float>(unbiased));
-      }
-    }
-    with_half_type([&](auto type) {
-      using T = decltype(type);
-      if (epilogue_.kind == Kind::kStore) return body(Store::Op<T>(epilogue_.store));
-      if constexpr (Loop::kTransposed) {
-        body(ActivateGrad::Op<T>(epilogue_.activate_grad));
+        body(op_of<float>(unbiased));
       } else {
-        body(Activate::Op<T>(epilogue_.activate));
+        with_half_type([&](auto type) { body(op_of<decltype(type)>(epilogue)); });
       }
     });
   }
@@ -171,7 +166,7 @@ class Drain {
 
   Staging& staging_;
   const Params& params_;
-  const AnyEpilogue& epilogue_;
+  const QuantizedEpilogue& epilogue_;
   const int warp_;  // among the consumers
   Staging::Row row_;
   float scale_, bias_;

@@ -1,10 +1,11 @@
-// The Hopper grouped GEMM for quantised weights. Its clusters, tiles and warps are those of ../kernel.cuh, but the two
+// The Hopper grouped GEMM for `QuantizedWeights`. Its clusters, tiles and warps are those of ../shell.cuh, but the two
 // warpgroups that multiply divide a tile's columns, and each finishes its sums before it starts the next tile.
 #pragma once
 
 #include "cuda/sm90/quantized/drain.cuh"
 #include "cuda/sm90/quantized/params.cuh"
 #include "cuda/sm90/quantized/producers.cuh"
+#include "cuda/sm90/shell.cuh"
 
 namespace moefuse::cuda::sm90::quantized {
 
@@ -36,7 +37,7 @@ __device__ __forceinline__ void multiply_low_tile(Totals (&totals)[2], Stages& s
 }
 
 template <class Loop>
-__device__ __forceinline__ void consume(Shared& shared, const Params& params, const AnyEpilogue& epilogue, int warp) {
+__device__ __forceinline__ void consume(Shared& shared, const Params& params, const QuantizedEpilogue& epilogue, int warp) {
   TileQueue::Position position;
   Stages stages(shared, params);
   Drain<Loop> drain(shared, params, epilogue, warp);
@@ -57,42 +58,23 @@ __device__ __forceinline__ void consume(Shared& shared, const Params& params, co
 template <class Loop>
 __global__ __launch_bounds__(kThreads, 1)
     __cluster_dims__(kClusterSize) void quantized_gemm(const __grid_constant__ Params params,
-                                                       const __grid_constant__ AnyEpilogue epilogue) {
+                                                       const __grid_constant__ QuantizedEpilogue epilogue) {
   extern __shared__ Shared quantized_memory[];
   Shared& shared = quantized_memory[0];
-  const int warp = uniform(threadIdx.x / kWarp);
-  const bool gathers = params.product.gather.index != nullptr;
-
-  if (threadIdx.x == 0) shared.init(gathers);
-  if (threadIdx.x == kWarp) {
-    if (!gathers) asm volatile("prefetch.tensormap [%0];" ::"l"(&params.a) : "memory");
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&params.w) : "memory");
-  }
-  __syncthreads();
-  sync_cluster();
-  await_inputs();
-
-  if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    if (warp == 0) {
-      if (cluster_rank() == 0) schedule(shared, params);
-    } else if (warp == 1) {
+  const auto produce = [&](int warp) {
+    if (warp == 1) {
       load_weights(shared, params);
-    } else if (gathers) {
+    } else if (params.product.gather.index) {
       gather_rows(shared, params, warp - 2);
     } else if (warp == 2) {
       load_rows(shared, params);
     }
-    sync_cluster();  // A CTA must outlive whatever its peer sends it.
-  } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    consume<Loop>(shared, params, epilogue, warp - 4);
-    sync_cluster();
-  }
+  };
+  run_warps<56>(shared, params, [](int) { await_inputs(); }, produce, [&](int warp) { consume<Loop>(shared, params, epilogue, warp); });
 }
 
 template <class Loop>
-void launch_loop(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue) {
+void launch_loop(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue) {
   const Launch prepared = prepare(context, product, Loop::kMostRows);
   launch(context, prepared.shape, quantized_gemm<Loop>, prepared.params, epilogue);
 }

@@ -82,10 +82,11 @@ Launch prepare(Context& context, const QuantizedProduct& product, int most_rows)
   make_maps(params);
   const int clusters =
       std::min<int64_t>(params.tiling.most_tiles(product), context.gpu().multiprocessors / kClusterSize);
+  if (product.expected_rows > kTileRows) params.tickets = context.counter();
   return {params, {dim3(clusters * kClusterSize), kThreads, sizeof(Shared)}};
 }
 
-void multiply(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue) {
+void multiply(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue) {
   (product.integer      ? scales_last(product) ? multiply_integers : multiply_spans
    : product.transposed ? multiply_transposed
                         : multiply_halves)(context, product, epilogue);

@@ -20,9 +20,9 @@ inline bool spans_are_whole_lines(const QuantizedProduct& product) {
 Launch prepare(Context& context, const QuantizedProduct& product, int most_rows);
 
 // Each has a file of its own, so that they compile side by side.
-void multiply_integers(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
-void multiply_spans(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
-void multiply_halves(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
-void multiply_transposed(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue);
+void multiply_integers(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue);
+void multiply_spans(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue);
+void multiply_halves(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue);
+void multiply_transposed(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue);
 
 }  // namespace moefuse::cuda::sm90::quantized

@@ -58,6 +58,12 @@ struct Params {
   bool one_scale_per_line;  // and column, and no offset
 
   int weights_start, scales_start, offsets_start, stage_bytes, stages;
+  int* tickets;  // a counter, if tiles go to whichever cluster is free
+
+  __device__ void prefetch_maps() const {
+    if (!product.gather.index) prefetch_map(a);
+    prefetch_map(w);
+  }
 };
 
 // Rows of a tile wait here, a few at a time, for the epilogue.

@@ -7,37 +7,6 @@
 
 namespace moefuse::cuda::sm90::quantized {
 
-__device__ __forceinline__ void schedule(Shared& shared, const Params& params) {
-  Scheduler scheduler(params.product, params.tiling);
-  TileQueue::Position position;
-  for (int ticket = blockIdx.x / kClusterSize;; ticket += gridDim.x / kClusterSize) {
-    const Tile tile = scheduler.find(ticket, lane_index() % kClusterSize);
-    shared.queue.wait_for_room(position);
-    shared.queue.push(position, tile);
-    if (tile.done()) break;
-  }
-  shared.queue.wait_until_read(position);  // for the reason at the end of `load_weights`
-}
-
-// All the maps have four axes.
-__device__ __forceinline__ void load_box(uint8_t* to, const CUtensorMap& map, int4 at, Barrier& barrier,
-                                         Eviction eviction = Eviction::kNormal, bool to_both = false) {
-  if (to_both) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7, %8;" ::"r"(shared_address(to)),
-        "l"(&map), "r"(barrier.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(uint16_t{0b11}),
-        "l"(uint64_t(eviction))
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
-        "l"(&map), "r"(barrier.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(uint64_t(eviction))
-        : "memory");
-  }
-}
-
 // Where the CTAs share the weights, each fetches one half for both.
 __device__ __forceinline__ void load_weights(Shared& shared, const Params& params) {
   const QuantizedWeights& w = params.product.w;
@@ -64,7 +33,7 @@ __device__ __forceinline__ void load_weights(Shared& shared, const Params& param
         const auto load_half = [&](int half, Spot from, bool to_both) {
           const int4 corner = {from.byte & ((1 << w.panel_shift) - 1), from.line, from.byte >> w.panel_shift,
                                tile.group};
-          load_box(stage + params.weights_start + half * half_bytes, params.w, corner, stages.full(), params.eviction,
+          load_box<4>(stage + params.weights_start + half * half_bytes, params.w, corner, stages.full(), params.eviction,
                    to_both);
         };
         stages.full().expect(2 * half_bytes + (has_factors ? factor_bytes : 0));
@@ -74,8 +43,8 @@ __device__ __forceinline__ void load_weights(Shared& shared, const Params& param
           load_half(0, at, false);
           load_half(1, {at.line + params.second_half.line, at.byte + params.second_half.byte}, false);
         }
-        if (has_factors && w.scale) load_box(stage + params.scales_start, params.scale, factors_at, stages.full());
-        if (has_factors && w.offset) load_box(stage + params.offsets_start, params.offset, factors_at, stages.full());
+        if (has_factors && w.scale) load_box<4>(stage + params.scales_start, params.scale, factors_at, stages.full());
+        if (has_factors && w.offset) load_box<4>(stage + params.offsets_start, params.offset, factors_at, stages.full());
       }
       __syncwarp();
       at = {at.line + params.next_block.line, at.byte + params.next_block.byte};
@@ -105,7 +74,7 @@ __device__ __forceinline__ void load_rows(Shared& shared, const Params& params) 
           for (int box = 0; box < kBoxes; ++box) {
             if (box >= boxes) break;
             const int4 corner = {(block * params.lines + line) * kLineBytes, tile.row0 + box * box_rows, 0, 0};
-            load_box(stage + (line * kBoxes + box) * box_bytes, params.a, corner, stages.full());
+            load_box<4>(stage + (line * kBoxes + box) * box_bytes, params.a, corner, stages.full());
           }
         }
       }

@@ -125,7 +125,7 @@ class HalfWeights {
       const float plain = factors_.scale[i / 2][i % 2];
       const float scale = plain * (kQuick ? SubnormalDecoder::multiplier(kBits == 4 && i % 2) : 1 / kHalfUnit<T>);
       const float shift = kQuick ? plain * (-(1 << (kBits - 1)) / kHalfUnit<T>) : scale * factors_.offset[i / 2][i % 2];
-      scale_[i / 2][i % 2] = narrow_pair<T>(scale, scale);
+      scale_[i / 2][i % 2] = narrow_pair<T>(scale * kScaleBoost<T, kBits>, scale * kScaleBoost<T, kBits>);
       shift_[i / 2][i % 2] = narrow_pair<T>(shift, shift);
     }
   }
@@ -190,7 +190,7 @@ class TransposedWeights {
     for (int half = 0; half < 2; ++half) {
       const int column = step * kStepDepth + 8 * half, byte = column * kBits / 8;
       const auto [scales, offsets] = FactorPairs(params_, stage, factors_ + column);
-      const uint32_t scale = narrow_pair<T>(scales.x, scales.y);
+      const uint32_t scale = narrow_pair<T>(scales.x * kScaleBoost<T, kBits>, scales.y * kScaleBoost<T, kBits>);
       const uint32_t shift = narrow_pair<T>(scales.x * offsets.x, scales.y * offsets.y);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

@@ -2,7 +2,7 @@
 
 namespace moefuse::cuda::sm90::quantized {
 
-void multiply_transposed(Context& context, const QuantizedProduct& product, const AnyEpilogue& epilogue) {
+void multiply_transposed(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue) {
   if (product.dtype == DType::kBFloat16) return launch_loop<WholeDepth<BFloat16, true>>(context, product, epilogue);
   launch_loop<WholeDepth<Float16, true>>(context, product, epilogue);
 }

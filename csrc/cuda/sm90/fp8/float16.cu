@@ -1,0 +1,7 @@
+#include "cuda/sm90/fp8/dispatch.cuh"
+
+namespace moefuse::cuda::sm90 {
+
+template void multiply<Float16>(Context&, const Fp8Product&, const AnyEpilogue&);
+
+}  // namespace moefuse::cuda::sm90

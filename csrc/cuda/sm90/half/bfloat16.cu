@@ -1,0 +1,7 @@
+#include "cuda/sm90/half/dispatch.cuh"
+
+namespace moefuse::cuda::sm90 {
+
+template void multiply<BFloat16>(Context&, const Product&, const AnyEpilogue&);
+
+}  // namespace moefuse::cuda::sm90

@@ -1,9 +1,0 @@
-#include "cuda/sm90/dispatch.cuh"
-
-namespace moefuse::cuda::sm90 {
-
-void multiply(Context& context, const Product& product, const ActivateGrad& epilogue) {
-  multiply_rows(context, product, epilogue);
-}
-
-}  // namespace moefuse::cuda::sm90

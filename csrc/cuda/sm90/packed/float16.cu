@@ -1,0 +1,7 @@
+#include "cuda/sm90/packed/dispatch.cuh"
+
+namespace moefuse::cuda::sm90 {
+
+template void multiply<Float16>(Context&, const PackedProduct&, const AnyEpilogue&);
+
+}  // namespace moefuse::cuda::sm90

@@ -1,0 +1,44 @@
+#include "ops/layer/rows.h"
+
+namespace moefuse::ops {
+
+Rows::Rows(Device& its_device, const Layer& its_layer, const Tensor& plan_data)
+    : device(its_device), layer(its_layer), indices_(as_dense(layer.offs ? *layer.offs : plan_data)) {
+  if (layer.offs) {
+    order = {layer.experts, layer.slots(), indices(indices_)};
+  } else {
+    plan = {layer.experts, layer.tokens, layer.top_k, static_cast<int32_t*>(indices_.data_ptr())};
+    order = plan->order();
+  }
+}
+
+Tensor Rows::sort(const OptionalTensor& weights) const {
+  const OptionalTensor by_slot = as_dense(weights);
+  const Tensor by_row = ops::empty(layer.x, {order.rows}, real_type(layer.type));
+  device.run(SortWeights{order, floats(by_slot), floats(by_row)});
+  return by_row;
+}
+
+Input Rows::sorted(const Input& input, const OptionalTensor& weights, const OptionalTensor& powers) const {
+  const Tensor out = empty(input.width());
+  Order from = order;
+  from.tokens = input.gather;
+  device.run(SortRows{from, input.width(), floats(input.values), input.values.stride(0), out.data_ptr(), out.stride(0),
+                      data_of(weights), static_cast<float*>(data_of(powers))});
+  return {out};
+}
+
+Product Rows::times(const Input& input, Operand b, int columns) const {
+  return {{dtype_of(layer.type), Split::kRows, order.experts, order.rows, input.width(), {columns}, order.ends,
+           keeping_rows(input.values), input.gather},
+          b};
+}
+
+Product Rows::over(const Input& left, const Tensor& right) const {
+  const int columns = right.size(1);
+  return {{dtype_of(layer.type), Split::kDepth, order.experts, left.width(), order.rows, {columns}, order.ends,
+           keeping_columns(left.values), left.gather},
+          keeping_columns(right)};
+}
+
+}  // namespace moefuse::ops
