@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from moefuse import compat, integrations, jit, layouts, lora, nn, quant, reference
+from moefuse import compat, formats, integrations, jit, layouts, lora, nn, quant, reference
 from moefuse._layer.experts import moe_experts
 from moefuse._products.addmm import grouped_addmm, grouped_addmm_
 from moefuse._products.finalize import grouped_matmul_finalize_routing
@@ -13,13 +13,16 @@ from moefuse._router.route import route
 from moefuse._router.softmax_grad import softmax_grad, softmax_grad_front
 from moefuse._sparse.layout import BlockSparseLayout
 from moefuse._sparse.matmul import block_sparse_matmul, block_sparse_weight_grad
+from moefuse.formats import PackedWeights
 
 __all__ = [
     "BlockSparseLayout",
+    "PackedWeights",
     "balance_loss",
     "block_sparse_matmul",
     "block_sparse_weight_grad",
     "compat",
+    "formats",
     "grouped_addmm",
     "grouped_addmm_",
     "grouped_matmul_finalize_routing",

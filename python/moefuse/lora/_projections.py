@@ -54,8 +54,6 @@ def _describe(module: torch.nn.Module, up_name: str, transposed: bool) -> dict[s
 
 
 def _describe_quantized(module: QuantizedExperts, name: str) -> Projection:
-    if name == "down_proj":
-        role, scale, inputs = "down", module.down_proj_scale, module.intermediate_size
-    else:
-        role, scale, inputs = "gate_up", module.gate_up_proj_scale, module.hidden_size
-    return Projection(role, module.num_experts, scale.shape[2], inputs, scale.device, torch.float32)
+    role, weights = ("down", module.down_proj) if name == "down_proj" else ("gate_up", module.gate_up_proj)
+    experts, outputs, inputs = weights.shape
+    return Projection(role, experts, outputs, inputs, weights.device, torch.float32)

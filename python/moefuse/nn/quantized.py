@@ -1,38 +1,35 @@
-"""Frozen experts on int8 or int4 weights, and the conversion of a model's experts to them."""
+"""Frozen experts on quantised weights, and the conversion of a model's experts to them."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from moefuse import quant
-from moefuse._layer.experts import ACTIVATIONS
-from moefuse._layer.quantized import quantized_experts
-from moefuse._library import autocast_type, cast_type, require_tensors
-from moefuse._limits import require_few_slots
+from moefuse._layer.experts import ACTIVATIONS, moe_experts
+from moefuse.formats import PackedWeights, quantize
+from moefuse.formats._blocks import Layout
+from moefuse.formats._columns import alternate
 from moefuse.nn._float_experts import is_experts, read_experts
-from moefuse.nn._quantized_lora import adapted_forward
+from moefuse.nn._quantized_state import header, require_like, saved_options, saved_version, take_version_1
 from moefuse.nn.experts import Experts
 
-FORMAT_VERSION = 1
-_WEIGHTS = ("gate_up_proj", "down_proj")
-_SCALES = ("gate_up_proj_scale", "down_proj_scale")
+_STACKS = ("gate_up_proj", "down_proj")
+_GATING = ("activation", "interleaved", "limit", "alpha")
+_OPTIONS = ("format", "bits", "group_size", "activation_bits", *_GATING)
 
 
 class QuantizedExperts(torch.nn.Module):
-    """`Experts` on weights of `bits` bits, with a scale for each column or for each `group_size` rows of a column.
+    """`Experts` on frozen weights in a `format`, or on integers of `bits` bits with a scale for each `group_size`.
 
-    With `activation_bits=16`, gradients reach x and the routing weights. With 8, the input of each product is rounded
-    to int8 by token, and there are no gradients. A new module holds zeros, for `load_state_dict` to replace; see
-    `from_float`. docs/quantization.md describes the state dict.
+    With `activation_bits=16`, gradients reach x, the routing weights and adapters. With 8, the input of each product is
+    rounded to int8 by token, and there are no gradients. A new module holds zeros, for `load_state_dict` to replace;
+    see `from_float`. Unless `interleaved` is given, it takes the state dict's order of gate and up.
     """
 
-    # The weights are prepacked. The scales are kept as the bits of float32, which `.to(dtype)` leaves alone.
-    gate_up_proj: Tensor
-    gate_up_proj_scale: Tensor
+    # The buffers are the plain tensors inside the two `PackedWeights`, which DDP can broadcast. Their scales are kept
+    # as integers, which `.to(dtype)` leaves alone.
     gate_up_proj_bias: Tensor | None
-    down_proj: Tensor
-    down_proj_scale: Tensor
     down_proj_bias: Tensor | None
 
     def __init__(
@@ -40,64 +37,85 @@ class QuantizedExperts(torch.nn.Module):
         num_experts: int,
         hidden_size: int,
         intermediate_size: int,
-        bits: int,
+        bits: int | None = None,
         group_size: int | None = None,
         activation_bits: int = 16,
         *,
+        format: str | None = None,
         activation: str = "swiglu",
         bias: bool = False,
+        interleaved: bool | None = None,
         limit: float | None = None,
         alpha: float = 1.702,
+        precision: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if activation_bits not in (8, 16):
-            raise ValueError(f"activation_bits must be 8 or 16, but is {activation_bits}")
+        if precision not in (None, "fp8"):
+            raise ValueError(f"precision must be None or 'fp8', but is {precision!r}")
         # It checks the other options, and has the shapes.
         model = Experts(num_experts, hidden_size, intermediate_size, activation=activation, limit=limit, device="meta")
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
-        self.bits, self.group_size, self.activation_bits = bits, group_size, activation_bits
-        self.activation, self.limit, self.alpha = activation, limit, alpha
+        self.format, self.bits, self.group_size, self.activation_bits = format, bits, group_size, activation_bits
+        self.activation, self.interleaved, self.limit, self.alpha = activation, bool(interleaved), limit, alpha
+        self.precision, self.dtype = precision, dtype or torch.get_default_dtype()
+        self._order_is_open = interleaved is None
         # Adapters follow the float experts, so that they can be moved between the two.
-        self._float_names: tuple[str, ...] = _WEIGHTS
-        self._float_in_halves = ACTIVATIONS[activation]
+        self._float_names: tuple[str, ...] = _STACKS
+        self._forms: dict[str, tuple[tuple[int, ...], int, torch.dtype]] = {}
 
-        for name in _WEIGHTS:
-            _, width, depth = getattr(model, name).shape
-            quant._check_format(name, depth, width, bits, group_size)
-            words, word_type = (width, torch.int8) if bits == 8 else (width // 8, torch.int32)
-            zero = torch.zeros((), dtype=word_type, device=device)
-            groups = depth // group_size if group_size else 1
-            self.register_buffer(name, quant.prepack(zero.expand(num_experts, depth, words)))
-            self.register_buffer(f"{name}_scale", zero.new_zeros((num_experts, groups, width), dtype=torch.int32))
-            self.register_buffer(
-                f"{name}_bias", torch.zeros(num_experts, width, dtype=dtype, device=device) if bias else None
-            )
-        self.register_buffer("format_version", torch.tensor(FORMAT_VERSION, dtype=torch.int32, device=device))
+        for name in _STACKS:
+            weights = getattr(model, name)
+            plain = self._quantize(name, weights)
+            empty = torch.empty_like(plain, device=device or torch.get_default_device())
+            for tensor in empty.tensors().values():
+                tensor.zero_()
+            self._hold(name, empty)
+            zeros = torch.zeros(weights.shape[:2], dtype=dtype, device=device) if bias else None
+            self.register_buffer(f"{name}_bias", zeros)
 
     @classmethod
     @torch.no_grad()
     def from_float(
-        cls, experts: torch.nn.Module, bits: int, group_size: int | None = None, activation_bits: int = 16
+        cls,
+        experts: torch.nn.Module,
+        bits: int | None = None,
+        group_size: int | None = None,
+        activation_bits: int = 16,
+        *,
+        format: str | None = None,
+        precision: str | None = None,
     ) -> Self:
         """Quantises `Experts`, or the experts module of a Transformers model, which stays as it is."""
         options, (gate_up, down), biases = read_experts(experts)
-        in_halves = not options.pop("interleaved", False) and ACTIVATIONS[options["activation"]]
-        sizes = (len(down), down.shape[1], down.shape[2])
-        module = cls(*sizes, bits, group_size, activation_bits, **options, device="meta")
+        options = {"interleaved": False, "format": format, "precision": precision} | options
+        experts_count, hidden, inner = down.shape
+        form = (bits, group_size, activation_bits)
+        module = cls(experts_count, hidden, inner, *form, **options, device="meta", dtype=down.dtype)
         module._float_names = tuple(name for name, _ in experts.named_parameters() if not name.endswith("_bias"))
-        module._float_in_halves = in_halves
-        for name, weight, bias in zip(_WEIGHTS, (gate_up, down), biases, strict=True):
-            columns = torch.arange(weight.shape[1], device=weight.device)
-            if in_halves and name == "gate_up_proj":
-                columns = columns.view(2, sizes[2]).T.flatten()
-            integers, scale = quant.quantize_weight(weight[:, columns].mT, bits, group_size)
-            setattr(module, name, quant.prepack(integers))
-            setattr(module, f"{name}_scale", (scale if group_size else scale[:, None]).view(torch.int32))
-            setattr(module, f"{name}_bias", None if bias is None else bias[:, columns])
-        module.format_version = torch.tensor(FORMAT_VERSION, dtype=torch.int32, device=down.device)
+        for name, weights, bias in zip(_STACKS, (gate_up, down), biases, strict=True):
+            module._hold(name, module._quantize(name, weights))
+            setattr(module, f"{name}_bias", None if bias is None else bias.detach().clone())
         return module.train(experts.training)
+
+    @property
+    def gate_up_proj(self) -> PackedWeights:
+        return self._stack("gate_up_proj")
+
+    @property
+    def down_proj(self) -> PackedWeights:
+        return self._stack("down_proj")
+
+    def dequantize(self) -> Experts:
+        """Float experts with the values that this module computes with."""
+        sizes = (self.num_experts, self.hidden_size, self.intermediate_size)
+        experts = Experts(*sizes, **{name: getattr(self, name) for name in _GATING}, device="meta")
+        for name in _STACKS:
+            setattr(experts, name, torch.nn.Parameter(self._stack(name).dequantize()))
+            if (bias := getattr(self, f"{name}_bias")) is not None:
+                setattr(experts, f"{name}_bias", torch.nn.Parameter(bias.to(self.dtype, copy=True)))
+        return experts.train(self.training)
 
     def forward(
         self,
@@ -107,61 +125,107 @@ class QuantizedExperts(torch.nn.Module):
         *,
         shared: Tensor | None = None,
         shared_weight: float = 1.0,
-        **lora: Tensor,
+        **lora: Any,
     ) -> Tensor:
         """Send each token of x [..., H] to its experts `ids` [..., k], and sum their outputs by `weights` [..., k]."""
-        require_tensors(x=x, ids=ids, weights=weights)
-        require_few_slots("expert_ids", ids)
-        if lora:
-            return adapted_forward(self, x, ids, weights, shared, shared_weight, **lora)
-        keep_h = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad) and self.activation_bits == 16
-        out: Tensor = quantized_experts(
-            x.to(cast_type(x, autocast_type(x))),
+        interleaved, bias = self.interleaved, self.gate_up_proj_bias
+        if self.activation_bits == 8 and self._parts("gate_up_proj") == 2:  # Those kernels' columns alternate.
+            interleaved, bias = True, None if bias is None else alternate(bias)
+        if self.precision is not None:
+            lora["precision"] = self.precision
+        return moe_experts(
+            x,
             ids,
             weights,
-            *(self.gate_up_proj, self.gate_up_proj_scale.view(torch.float32)),
-            *(self.down_proj, self.down_proj_scale.view(torch.float32)),
-            *(self.gate_up_proj_bias, self.down_proj_bias, shared),
-            *(self.activation, self.limit, self.alpha, shared_weight, self.activation_bits == 8, keep_h),
-        )[0]
-        return out
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for name, buffer in self.named_buffers(recurse=False):
-            # The plain form is a copy, and on the GPU it would double the weights.
-            buffer = buffer if buffer.is_meta else buffer.cpu()
-            destination[prefix + name] = _as_saved(name, buffer)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        version = state_dict.get(prefix + "format_version")
-        if version is not None and not version.is_meta and int(version) > FORMAT_VERSION:
-            raise RuntimeError(
-                f"{prefix}format_version is {int(version)}, but this moefuse reads quantised experts up to version "
-                f"{FORMAT_VERSION}. Upgrade moefuse to load them."
-            )
-        for name in (*_WEIGHTS, *_SCALES):
-            if (saved := state_dict.get(prefix + name)) is None:
-                continue
-            wanted = _as_saved(name, getattr(self, name).to("meta"))
-            if (saved.dtype, saved.shape) != (wanted.dtype, wanted.shape):
-                raise RuntimeError(
-                    f"{prefix}{name} must be {wanted.dtype} {list(wanted.shape)} for {self.extra_repr()}, "
-                    f"but is {saved.dtype} {list(saved.shape)}"
-                )
-            state_dict[prefix + name] = quant.prepack(saved) if name in _WEIGHTS else saved.view(torch.int32)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+            self.gate_up_proj,
+            self.down_proj,
+            gate_up_bias=bias,
+            down_bias=self.down_proj_bias,
+            activation=self.activation,
+            interleaved=interleaved,
+            limit=self.limit,
+            alpha=self.alpha,
+            shared=shared,
+            shared_weight=shared_weight,
+            **lora,
+        )
 
     def extra_repr(self) -> str:
-        names = (
-            "num_experts",
-            "hidden_size",
-            "intermediate_size",
-            "bits",
-            "group_size",
-            "activation_bits",
-            "activation",
-        )
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        names = ("num_experts", "hidden_size", "intermediate_size", *_OPTIONS, "precision")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) is not None)
+
+    def _parts(self, name: str) -> int:
+        return 2 if name == "gate_up_proj" and ACTIVATIONS[self.activation] and not self.interleaved else 1
+
+    def _quantize(self, name: str, weights: Tensor) -> PackedWeights:
+        return quantize(weights, self.format, bits=self.bits, group_size=self.group_size, parts=self._parts(name))
+
+    def _hold(self, name: str, packed: PackedWeights) -> None:
+        packed = packed.with_activation_bits(self.activation_bits)
+        self._forms[name] = (tuple(packed.shape), packed.format, packed.scale.dtype)
+        self.register_buffer(f"{name}_outer", None)
+        for part, tensor in packed.tensors().items():
+            self.register_buffer(f"{name}_{part}", _as_integers(tensor))
+
+    def _stack(self, name: str) -> PackedWeights:
+        shape, format, scale_type = self._forms[name]
+        codes, scale, outer = (getattr(self, f"{name}_{part}") for part in ("codes", "scale", "outer"))
+        outer = None if outer is None else outer.view(torch.float32)
+        return PackedWeights(shape, self.dtype, format, codes, scale.view(scale_type), None, outer)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.down_proj.device)).dtype
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        entries = header({name: getattr(self, name) for name in _OPTIONS})
+        for name in _STACKS:
+            packed = self._stack(name)
+            if self.activation_bits == 8:  # The plain order is a copy, and on the GPU it would double the weights.
+                packed = packed.to("meta" if packed.is_meta else "cpu").with_activation_bits(16)  # type: ignore[attr-defined]
+            entries |= {f"{name}_{part}": tensor for part, tensor in packed.tensors().items()}
+            if (bias := getattr(self, f"{name}_bias")) is not None:
+                entries[f"{name}_bias"] = bias
+        destination.update({prefix + key: tensor for key, tensor in entries.items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        version = saved_version(state_dict, prefix)
+        if version == 1:
+            stacks = {name: take_version_1(state_dict, prefix + name, self._stack(name)) for name in _STACKS}
+        elif any(key.startswith(prefix) for key in state_dict):
+            stacks = self._take_version_2(state_dict, prefix)
+        else:
+            stacks = {}
+        for name, packed in stacks.items():
+            tensors = packed.with_activation_bits(self.activation_bits).tensors()
+            state_dict |= {f"{prefix}{name}_{part}": _as_integers(tensor) for part, tensor in tensors.items()}
+        for key in "format_version", "options":
+            state_dict.pop(prefix + key, None)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _take_version_2(self, state_dict: dict[str, Any], prefix: str) -> dict[str, PackedWeights]:
+        saved, own = saved_options(state_dict, prefix), {name: getattr(self, name) for name in _OPTIONS}
+        if self._order_is_open:
+            own["interleaved"] = saved["interleaved"]
+        if differing := [name for name in _OPTIONS if saved[name] != own[name]]:
+            theirs, ours = (", ".join(f"{name}={each[name]!r}" for name in differing) for each in (saved, own))
+            raise RuntimeError(f"{prefix or 'the '}experts were saved with {theirs}, but this module has {ours}")
+        sizes = (self.num_experts, self.hidden_size, self.intermediate_size)
+        model, stacks = QuantizedExperts(*sizes, **saved | {"activation_bits": 16}, device="meta"), {}
+        for name in _STACKS:
+            like, tensors = model._stack(name), {}
+            for part, wanted in like.tensors().items():
+                if (key := f"{prefix}{name}_{part}") not in state_dict:
+                    raise RuntimeError(f"the state dict lacks {key}")
+                require_like(key, state_dict[key], wanted.dtype, wanted.shape, self.extra_repr())
+                tensors[part] = state_dict[key]
+            stacks[name] = PackedWeights(like.shape, self.dtype, like.format, **tensors)
+        self.interleaved = saved["interleaved"]
+        for name, (shape, format, scale_type) in self._forms.items():
+            self._forms[name] = (shape, Layout.from_int(format)._replace(parts=self._parts(name)).to_int(), scale_type)
+            if (outer := getattr(self, f"{name}_outer")) is not None and outer.shape[1] != self._parts(name):
+                setattr(self, f"{name}_outer", outer.new_empty(self.num_experts, self._parts(name)))
+        return stacks
 
 
 class _TransformersExperts(QuantizedExperts):
@@ -172,7 +236,12 @@ class _TransformersExperts(QuantizedExperts):
 
 
 def quantize_experts(
-    model: torch.nn.Module, bits: int, group_size: int | None = None, activation_bits: int = 16
+    model: torch.nn.Module,
+    bits: int | None = None,
+    group_size: int | None = None,
+    activation_bits: int = 16,
+    *,
+    format: str | None = None,
 ) -> None:
     """Replaces every `Experts`, and every experts module of Transformers, inside `model` by `QuantizedExperts`.
 
@@ -187,19 +256,15 @@ def quantize_experts(
     places: dict[int, list[str]] = {}  # A module may be used in several.
     for name in names:
         places.setdefault(id(model.get_submodule(name)), []).append(name)
-        _check_convertible(model.get_submodule(name), bits, group_size)
+        for weights in read_experts(model.get_submodule(name))[1]:
+            quantize(weights.to("meta"), format, bits=bits, group_size=group_size).with_activation_bits(activation_bits)
     for same in places.values():
         experts = model.get_submodule(same[0])
         kind = QuantizedExperts if isinstance(experts, Experts) else _TransformersExperts
-        quantized = kind.from_float(experts, bits, group_size, activation_bits)
+        quantized = kind.from_float(experts, bits, group_size, activation_bits, format=format)
         for name in same:
             model.set_submodule(name, quantized)
 
 
-def _as_saved(name: str, buffer: Tensor) -> Tensor:
-    return quant._plain(buffer) if name in _WEIGHTS else buffer.view(torch.float32) if name in _SCALES else buffer
-
-
-def _check_convertible(experts: torch.nn.Module, bits: int, group_size: int | None) -> None:
-    for name, weight in zip(_WEIGHTS, read_experts(experts)[1], strict=True):
-        quant._check_format(name, weight.shape[2], weight.shape[1], bits, group_size)
+def _as_integers(tensor: Tensor) -> Tensor:
+    return tensor.view({torch.float32: torch.int32, torch.float8_e4m3fn: torch.uint8}.get(tensor.dtype, tensor.dtype))
