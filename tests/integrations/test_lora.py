@@ -125,6 +125,13 @@ def test_saving_replaces_nothing(saved, tmp_path):
         (H, {"target_parameters": ["one.gate_up_proj", "one.down_proj"]}, "other things .*two.lora_A"),
         (H, {"target_parameters": ["gate_up_proj", "down_proj"]}, "lacks .*two.base_layer.lora_A"),
         (H, {"peft_type": "IA3"}, "does not describe LoRA"),
+        (H, {"use_dora": True}, "adapter_config.json: .*cannot follow use_dora=True"),
+        (H, {"init_lora_weights": "pissa"}, "cannot follow init_lora_weights"),
+        (H, {"alora_invocation_tokens": [3]}, "cannot follow alora_invocation_tokens"),
+        (H, {"an_option_of_the_future": 2}, "cannot follow an_option_of_the_future"),
+        (H, {"use_rslora": "false"}, "use_rslora must be a bool"),
+        (H, {"r": "4"}, "adapter_config.json: .*rank must be a positive integer"),
+        (H, {"lora_alpha": None}, "adapter_config.json: .*alpha must be finite"),
     ],
 )
 def test_files_that_do_not_fit_leave_the_model_alone(saved, tmp_path, hidden, changes, message):

@@ -1,13 +1,15 @@
-"""Adapters in Transformers models, held to PEFT on the eager experts: files in both directions, and `fuse_adapters`."""
+"""Adapters in Transformers models, held to PEFT on the eager experts: files in both directions, and the fused path."""
 # ruff: noqa: F811  (the fixtures are imported)
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from test_transformers import MODEL_TOLERANCE, config, step, tokens, twins  # noqa: F401
 from test_transformers_families import CLASSES, default_experts
+from torch.utils.checkpoint import checkpoint
 
 from moefuse import lora
 from moefuse.integrations.peft import fuse_adapters
@@ -83,11 +85,12 @@ def test_peft_reads_the_adapters_of_every_family(module_name, class_name, tmp_pa
     assert_close(ours.experts(*inputs), theirs.experts(*inputs), TOLERANCE[torch.float32])
 
 
-def test_a_file_with_other_adapters_is_refused(config, tmp_path):
-    eager, ours = twins(config, "cpu")
-    with_peft(eager, target_modules=["q_proj"]).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"q_proj.*fuse_adapters"):
-        lora.load_adapters(ours, tmp_path)
+def test_a_file_with_other_adapters_loads_whole(device, config, tokens, tmp_path):
+    eager, ours = twins(config, device)
+    theirs = with_peft(eager, target_modules=["q_proj"])
+    theirs.save_pretrained(tmp_path)
+    lora.load_adapters(ours, tmp_path)
+    assert_close(ours(tokens).logits, theirs(tokens).logits, MODEL_TOLERANCE)
 
 
 def test_another_backend_is_refused(config):
@@ -100,9 +103,8 @@ def test_another_backend_is_refused(config):
 
 
 @pytest.mark.parametrize("path", ["fused", "unfused"])
-def test_fused_peft_has_the_gradients_of_stock_peft(device, config, tokens, path):
+def test_peft_is_fused_unasked_and_has_the_gradients_of_stock_peft(device, config, tokens, path):
     eager, ours = (with_peft(model, target_modules=["q_proj"]) for model in twins(config, device))
-    fuse_adapters(ours)
     ours.gradient_checkpointing_enable()
     if path == "unfused":
         for layer in ours.base_model.model.model.layers:
@@ -129,7 +131,54 @@ def test_a_fused_model_is_still_a_peft_model(device, config, tokens, tmp_path):
     with forbid_folding():
         both = fused(tokens).logits
     assert_alike()
+    fused.set_experts_implementation("eager")
+    assert_alike()
+    fused.set_experts_implementation("moefuse")
     fused.merge_adapter()
     assert_alike()
     fused.unmerge_adapter()
     assert_close(fused.merge_and_unload()(tokens).logits, both, MODEL_TOLERANCE)
+
+
+def test_adapters_compile_whole_under_a_checkpoint(device, config, tokens):
+    torch.compiler.reset()
+    config.num_hidden_layers = 1
+    eager, ours = (with_peft(model) for model in twins(config, device))
+    experts, want = (model.get_base_model().model.layers[0].mlp.experts for model in (ours, eager))
+    weights, ids = torch.rand(9, 4, device=device).topk(2)
+    inputs = torch.randn(9, config.hidden_size, device=device), ids, weights
+    run = torch.compile(partial(checkpoint, experts, use_reentrant=False), fullgraph=True, backend="aot_eager")
+    with forbid_folding():
+        got = run(*inputs)
+    assert_close(got, want(*inputs), MODEL_TOLERANCE)
+
+
+def test_weights_that_zero3_has_emptied(config):
+    model, tokens = twins(config, "cpu")[1], torch.arange(12)[None]
+    want, held = model(tokens).logits, {}
+    for name, parameter in model.named_parameters():
+        if name.endswith(tuple(TARGETS)):
+            held[parameter], parameter.ds_shape, parameter.data = parameter.data, parameter.shape, torch.empty(0)
+    lora.add_adapters(model, 4)
+    fuse_adapters(model)
+    for parameter, values in held.items():
+        parameter.data = values
+    assert_close(model(tokens).logits, want, MODEL_TOLERANCE)
+
+
+def test_a_replaced_forward_never_drops_the_adapters(config):
+    stock, ours = (with_peft(model) for model in twins(config, "cpu"))
+    experts, tokens = ours.get_base_model().model.layers[0].mlp.experts.get_base_layer(), torch.arange(12)[None]
+    want, forward = stock(tokens).logits, experts.forward
+
+    experts.forward = lambda *arguments, **options: forward(*arguments, **options)
+    with forbid_folding():
+        assert_close(ours(tokens).logits, want, MODEL_TOLERANCE)
+
+    experts.forward = lambda x, ids, weights: forward(x, ids, weights)
+    with pytest.warns(UserWarning, match="moefuse cannot fuse the adapters"):
+        assert_close(ours(tokens).logits, want, MODEL_TOLERANCE)
+
+    experts.forward = lambda *arguments, **options: forward(*arguments)
+    with pytest.raises(RuntimeError, match="adapters would be left out"):
+        ours(tokens)

@@ -21,8 +21,8 @@ CLASSES = [
     for name in DECORATED_CLASS.findall(source)
 ]
 
-# Two with a norm after each expert, and two with soft caps in their activation.
-UNFUSED = {"ErgoExperts", "MuseSparkExperts", "Inkling2Experts", "Inkling2LoopExperts"}
+# They have soft caps in their activation.
+UNFUSED = {"Inkling2Experts", "Inkling2LoopExperts"}
 
 
 def default_experts(module_name, class_name):

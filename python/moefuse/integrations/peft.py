@@ -1,21 +1,33 @@
 """PEFT's LoRA on stacked experts, computed by moefuse."""
 
+from typing import Any
+
 import torch
 
 __all__ = ["fuse_adapters"]
 
 
 def fuse_adapters(model: torch.nn.Module) -> None:
-    """Has a PEFT model pass its experts' low-rank factors to moefuse, where it would add their product to the weights.
+    """Raises unless a PEFT model passes its experts' low-rank factors to moefuse, which then never forms their product.
 
-    The model stays a PEFT model, with the same parameters and files. A second call changes nothing.
+    On the Transformers backend that happens without this call. For `moefuse.nn.Experts`, the call turns it on.
     """
-    try:
-        from moefuse.integrations._param_wrapper import ParamWrapper, fusable_wrappers
-    except ImportError as error:
-        raise ImportError("fuse_adapters needs PEFT: pip install 'peft>=0.21'") from error
+    _require_peft()
+    from moefuse.integrations import _peft_hooks
+    from moefuse.lora._projections import require_backend, wraps_experts
 
-    if not (wrappers := fusable_wrappers(model)):
+    wrappers: list[Any] = list(filter(wraps_experts, model.modules()))
+    if not wrappers:
         raise ValueError("model has no LoRA on its experts: name their weights in LoraConfig(target_parameters=...)")
-    for wrapper, role in wrappers:
-        wrapper.__class__, wrapper.role = ParamWrapper, role
+    for wrapper in wrappers:
+        require_backend(wrapper.get_base_layer())
+    _peft_hooks.install()
+
+
+def _require_peft() -> None:
+    try:
+        from peft.tuners.lora import ParamWrapper
+
+        ParamWrapper.get_delta_factors  # noqa: B018  (new in 0.21)
+    except (ImportError, AttributeError) as error:
+        raise ImportError("adapters in a Transformers or PEFT model need PEFT: pip install 'peft>=0.21'") from error

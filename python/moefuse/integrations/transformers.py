@@ -1,5 +1,7 @@
 """moefuse as an experts backend of Hugging Face Transformers."""
 
+import importlib.util
+
 __all__ = ["register"]
 
 
@@ -11,6 +13,12 @@ def register() -> None:
         raise ImportError("moefuse's backend needs Transformers: pip install 'transformers>=5.17'") from error
 
     # Imported this late because it loads PyTorch's compiler, which would slow down `import moefuse`.
+    from moefuse.integrations import _checkpoints
     from moefuse.integrations._backend import experts_forward
 
     ExpertsInterface.register("moefuse", experts_forward)
+    _checkpoints.install()
+    if importlib.util.find_spec("peft") is not None:
+        from moefuse.integrations import _peft_hooks
+
+        _peft_hooks.install()

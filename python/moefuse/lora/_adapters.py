@@ -1,13 +1,34 @@
-"""The adapters, and how they get into a model."""
+"""The adapters of a model that neither Transformers nor PEFT manages."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefuse.lora._projections import ROLES, Projection, factor_arguments, projections_of
+from moefuse.lora._projections import (
+    ROLES,
+    Projection,
+    call_with_factors,
+    factor_arguments,
+    projections_of,
+    require_backend,
+)
+from moefuse.lora._wrappers import innermost
+
+
+def check_size(rank: Any, alpha: Any) -> None:
+    if not isinstance(rank, int) or isinstance(rank, bool) or rank < 1:
+        raise ValueError(f"rank must be a positive integer, got {rank!r}")
+    if not isinstance(alpha, Real) or not math.isfinite(alpha):
+        raise ValueError(f"alpha must be finite, got {alpha!r}")
+
+
+def check_targets(targets: Collection[str]) -> None:
+    if not targets or not set(targets) <= set(ROLES):
+        raise ValueError(f"targets must be a collection of 'gate_up', 'down' or both, got {targets!r}")
 
 
 class Adapter(torch.nn.Module):
@@ -15,10 +36,7 @@ class Adapter(torch.nn.Module):
 
     def __init__(self, projection: Projection, rank: int, alpha: float) -> None:
         super().__init__()
-        if not isinstance(rank, int) or rank < 1:
-            raise ValueError(f"rank must be a positive integer, got {rank!r}")
-        if not math.isfinite(alpha):
-            raise ValueError(f"alpha must be finite, got {alpha}")
+        check_size(rank, alpha)
         self.role, self.rank, self.alpha = projection.role, rank, alpha
         # Small updates would be lost in 16 bits.
         like: Any = {"device": projection.device, "dtype": torch.promote_types(projection.dtype, torch.float32)}
@@ -44,7 +62,8 @@ class LoraExperts(torch.nn.Module):
     """Freezes a module of experts, and is called in its place with a low-rank adapter on each of its `targets`.
 
     Args:
-        base_layer: `moefuse.nn.Experts` or `QuantizedExperts`, or a Transformers model's experts on moefuse's backend.
+        base_layer: `moefuse.nn.Experts` or `QuantizedExperts`, or Transformers' experts on moefuse's backend. Inside a
+            Transformers model use `add_adapters`, whose adapters that library can save.
         rank: of each expert's adapter.
         alpha: an adapter adds `alpha / rank * b @ a` to its weights. By default it equals `rank`.
         targets: "gate_up", "down" or both.
@@ -58,8 +77,8 @@ class LoraExperts(torch.nn.Module):
         super().__init__()
         if not (projections := projections_of(base_layer)):
             raise TypeError(f"base_layer must be a module of stacked experts, got {type(base_layer).__name__}")
-        if not targets or not set(targets) <= set(ROLES):
-            raise ValueError(f"targets must be a collection of 'gate_up', 'down' or both, got {targets!r}")
+        require_backend(base_layer)
+        check_targets(targets)
         adapters = {
             name: Adapter(projection, rank, rank if alpha is None else alpha)
             for name, projection in projections.items()
@@ -71,36 +90,7 @@ class LoraExperts(torch.nn.Module):
     def forward(self, *arguments: Any, **options: Any) -> Tensor:
         for adapter in self.adapters.values():
             options |= adapter()
-        out: Tensor = self.base_layer(*arguments, **options)
+        experts = innermost(self.base_layer)
+        require_backend(experts)
+        out: Tensor = call_with_factors(self.base_layer, experts, arguments, options)
         return out
-
-
-def add_adapters(
-    model: torch.nn.Module, rank: int, *, alpha: float | None = None, targets: Collection[str] = ROLES
-) -> None:
-    """Puts a `LoraExperts` in the place of each of the model's experts modules, and freezes everything else."""
-    experts = find_experts(model)
-    install(model, {name: LoraExperts(each, rank, alpha=alpha, targets=targets) for name, each in experts.items()})
-
-
-def find_experts(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """The modules to adapt, by name."""
-    modules = dict(model.named_modules())
-    for name, module in modules.items():
-        if isinstance(module, LoraExperts) or type(module).__name__ == "ParamWrapper":  # The latter is PEFT's.
-            raise ValueError(f"model already has adapters, at {name!r}")
-    experts = {name: module for name, module in modules.items() if projections_of(module)}
-    if not experts:
-        raise ValueError("model has neither moefuse's experts nor any on Transformers' experts interface")
-    if "" in experts:
-        raise ValueError("model is itself a module of experts and cannot be replaced: wrap it in LoraExperts")
-    return experts
-
-
-def install(model: torch.nn.Module, replacements: Mapping[str, LoraExperts]) -> None:
-    model.requires_grad_(False)
-    by_base = {each.base_layer: each for each in replacements.values()}
-    # Layers may share a module of experts, and then share its adapters.
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if module in by_base:
-            model.set_submodule(name, by_base[module])

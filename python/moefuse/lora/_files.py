@@ -1,124 +1,119 @@
-"""Adapters on disk, as PEFT keeps those of `LoraConfig(target_parameters=...)`.
-
-PEFT stores the factors of all experts as two matrices: A [E * rank, in], with the expert varying slowest, and
-B [out, rank * E], with the expert varying fastest. Their keys do not name the adapted parameter. PEFT wraps a module
-once for each one, in the order of its parameters, and the depth of wrapping tells them apart.
-"""
+"""A folder of adapters as PEFT writes it: a configuration, and a file of tensors."""
 
 import json
 import os
-import re
-from collections.abc import Collection, Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefuse.lora._adapters import Adapter, LoraExperts, find_experts, install
-from moefuse.lora._projections import Projection, projections_of
+CONFIG_FILE, TENSOR_FILE, PICKLE_FILE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 
-CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
+#: Every key in the file of tensors starts with this.
+PREFIX = "base_model.model."
 
-_USE_PEFT = "Load it with PEFT, and call moefuse.integrations.peft.fuse_adapters."
+USE_PEFT = "Load it with PEFT, whose adapters moefuse's backend runs too."
 
+#: The options that give an adapter its rank and scale, with PEFT's defaults.
+_SIZES = {"r": 8, "lora_alpha": 8, "rank_pattern": {}, "alpha_pattern": {}, "use_rslora": False}
 
-def save_adapters(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
-    """Writes the model's adapters for `load_adapters` or `peft.PeftModel.from_pretrained`. Replaces no file."""
-    from safetensors.torch import save_file
+#: The options that say what is adapted.
+TARGETING = (
+    *("target_parameters", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "trainable_token_indices"),
+)
 
-    tensors: dict[str, Tensor] = {}
-    adapters: dict[str, Adapter] = {}
-    for path, module in model.named_modules():
-        if path and isinstance(module, LoraExperts):
-            for name, (key_a, key_b) in _keys(path, list(module.adapters)).items():
-                adapter = adapters[f"{path}.{name}"] = cast(Adapter, module.adapters[name])
-                if hasattr(adapter.a, "device_mesh"):
-                    raise ValueError(
-                        f"the adapters of {path} are sharded over ranks: save them with torch.distributed.checkpoint, "
-                        "or load the full state dict into a model that is not sharded, and pass that"
-                    )
-                tensors[key_a] = adapter.a.detach().flatten(0, 1).cpu().contiguous()
-                tensors[key_b] = adapter.b.detach().permute(1, 2, 0).flatten(1).cpu().contiguous()
-    if not adapters:
-        raise ValueError("model has no LoraExperts among its submodules")
+# These change no result, or none without an option that is refused.
+_NOTES = (
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
+    *("inference_mode", "runtime_config", "megatron_core", "qalora_group_size", "eva_config"),
+)
 
-    first = next(iter(adapters.values()))
-    config = {
-        "peft_type": "LORA",
-        "base_model_name_or_path": getattr(model, "name_or_path", None) or None,
-        "target_modules": [],
-        "target_parameters": list(adapters),
-        "r": first.rank,
-        "lora_alpha": first.alpha,
-        "rank_pattern": {f"^{name}": each.rank for name, each in adapters.items() if each.rank != first.rank},
-        "alpha_pattern": {f"^{name}": each.alpha for name, each in adapters.items() if each.alpha != first.alpha},
-    }
-    folder = Path(directory)
-    for file in folder / CONFIG_FILE, folder / TENSOR_FILE:
-        if file.exists():
-            raise FileExistsError(f"{file} exists: save to another directory, or delete it first")
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / TENSOR_FILE, metadata={"format": "pt"})
-    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+# PEFT's other ways to initialise, such as PiSSA, rewrite the base weights.
+_HARMLESS = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
 
-def load_adapters(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
-    """Like `add_adapters`, with what `save_adapters` or PEFT wrote. After an error the model is as it was."""
+def unsupported_options(config: Mapping[str, Any]) -> list[str]:
+    """Those that are on, and that adapters on experts cannot follow. An unknown one may change the result too."""
+    return [
+        f"{name}={value!r}"
+        for name, value in config.items()
+        if value and name not in (*_SIZES, *TARGETING, *_NOTES) and value not in _HARMLESS.get(name, ())
+    ]
+
+
+def lora_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a `LoraConfig` that computes the same."""
+    return {name: config[name] for name in (*_SIZES, *TARGETING, "task_type", "revision") if name in config}
+
+
+@contextmanager
+def naming(file: Path) -> Iterator[None]:
+    """Reports whatever goes wrong with a file's contents as a ValueError that names the file."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{file}: {error}") from error
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    with naming(folder / CONFIG_FILE):
+        stored = json.loads((folder / CONFIG_FILE).read_bytes())
+        if not isinstance(stored, dict) or stored.get("peft_type", "LORA") != "LORA":
+            raise ValueError(f"it does not describe LoRA. {USE_PEFT}")
+        if not isinstance(targets := stored.get("target_parameters"), list) or not targets:
+            raise ValueError(f"it does not describe LoRA with a list of target_parameters. {USE_PEFT}")
+        if options := unsupported_options(stored):
+            raise ValueError(f"moefuse cannot follow {', '.join(options)}. {USE_PEFT}")
+        # PEFT takes null for an option that is off, but not for a number.
+        unset = [name for name, default in _SIZES.items() if not default and stored.get(name) is None]
+        config = _SIZES | {name: value for name, value in stored.items() if name not in unset}
+        config["target_modules"] = stored.get("target_modules") or []
+        for name in "rank_pattern", "alpha_pattern", "use_rslora":
+            if not isinstance(config[name], kind := type(_SIZES[name])):
+                raise ValueError(f"{name} must be a {kind.__name__}, got {config[name]!r}")
+        return config
+
+
+def tensor_file(folder: Path) -> Path:
+    pickled = (folder / PICKLE_FILE).exists() and not (folder / TENSOR_FILE).exists()
+    return folder / (PICKLE_FILE if pickled else TENSOR_FILE)
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """By their keys, without PREFIX."""
     from safetensors.torch import load_file
 
-    folder = Path(directory)
-    config = json.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
-    if config.get("peft_type") != "LORA" or not config.get("target_parameters"):
-        raise ValueError(f"{folder / CONFIG_FILE} does not describe LoRA with target_parameters. {_USE_PEFT}")
-    tensors = load_file(folder / TENSOR_FILE)
-
-    experts = find_experts(model)
-    loaded: dict[str, dict[str, Adapter]] = {}
-    for path, module in experts.items():
-        projections = projections_of(module)
-        names = [name for name in projections if _is_target(f"{path}.{name}", config["target_parameters"])]
-        for name, keys in _keys(path, names).items():
-            adapter = _new_adapter(config, f"{path}.{name}", projections[name])
-            _fill(adapter, tensors, *keys)
-            loaded.setdefault(path, {})[name] = adapter
-    if tensors or not loaded:
-        raise ValueError(f"{folder} adapts other things than this model's experts: {list(tensors)[:3]}. {_USE_PEFT}")
-
-    replacements = {path: LoraExperts(experts[path], rank=1) for path in loaded}
-    for path, replacement in replacements.items():
-        replacement.adapters = torch.nn.ModuleDict(loaded[path])
-    install(model, replacements)
+    with naming(file := tensor_file(folder)):
+        stored = load_file(file) if file.name == TENSOR_FILE else torch.load(file, "cpu", weights_only=True)
+        return {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
 
 
-def _keys(path: str, names: Collection[str]) -> dict[str, tuple[str, str]]:
-    """The keys of A and B for each adapted parameter of the module at `path`. The first is wrapped deepest."""
-    stems = [f"base_model.model.{path}{'.base_layer' * depth}" for depth in reversed(range(len(names)))]
-    return {name: (f"{stem}.lora_A.weight", f"{stem}.lora_B.weight") for name, stem in zip(names, stems, strict=True)}
+def write(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Writes both files or nothing, and replaces none."""
+    from safetensors.torch import save_file
 
+    for name in CONFIG_FILE, TENSOR_FILE, PICKLE_FILE:
+        if (folder / name).exists():
+            raise FileExistsError(f"{folder / name} exists: save to another directory, or delete it first")
+    text = json.dumps(config, indent=2, default=sorted) + "\n"  # PEFT keeps lists of names as sets.
+    on_host = {PREFIX + key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
 
-def _is_target(parameter: str, targets: Collection[str]) -> bool:
-    return any(f".{parameter}".endswith(f".{target}") for target in targets)
-
-
-def _new_adapter(config: Mapping[str, Any], parameter: str, projection: Projection) -> Adapter:
-    def setting(default: str, exceptions: str) -> Any:
-        patterns = (config.get(exceptions) or {}).items()
-        return next((value for key, value in patterns if re.match(rf"(.*\.)?({key})$", parameter)), config[default])
-
-    rank, alpha = setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern")
-    # Rank-stabilised LoRA scales by alpha / sqrt(rank).
-    return Adapter(projection, rank, alpha * rank**0.5 if config.get("use_rslora") else alpha)
-
-
-@torch.no_grad()
-def _fill(adapter: Adapter, tensors: dict[str, Tensor], key_a: str, key_b: str) -> None:
-    """Moves the adapter's two tensors out of `tensors`."""
-    (experts, rank, inputs), outputs = adapter.a.shape, adapter.b.shape[1]
-    for key, shape in (key_a, [experts * rank, inputs]), (key_b, [outputs, rank * experts]):
-        if key not in tensors:
-            raise ValueError(f"{TENSOR_FILE} lacks {key}")
-        if list(tensors[key].shape) != shape:
-            raise ValueError(f"{key} must have shape {shape} for this model, but has {list(tensors[key].shape)}")
-    adapter.a.copy_(tensors.pop(key_a).view(experts, rank, inputs))
-    adapter.b.copy_(tensors.pop(key_b).view(outputs, rank, experts).permute(2, 0, 1))
+    with ExitStack() as undo:
+        for directory in *reversed(folder.parents), folder:
+            if not directory.exists():
+                directory.mkdir(exist_ok=True)
+                undo.callback(directory.rmdir)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            save_file(on_host, Path(scratch, TENSOR_FILE), metadata={"format": "pt"})
+            Path(scratch, CONFIG_FILE).write_text(text, encoding="utf-8")
+            for name in TENSOR_FILE, CONFIG_FILE:
+                os.rename(Path(scratch, name), folder / name)
+                undo.callback((folder / name).unlink)
+        undo.pop_all()

@@ -1,0 +1,99 @@
+"""Has PEFT hand the experts their low-rank factors, and keep the adapters that a model already has on them."""
+
+import functools
+import warnings
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor
+
+from moefuse.integrations._backend import warn_once
+from moefuse.integrations._patching import wrap_method
+from moefuse.lora import _peft
+from moefuse.lora._adapters import LoraExperts
+from moefuse.lora._files import PREFIX
+from moefuse.lora._layout import unpack
+from moefuse.lora._projections import (
+    STACKS,
+    call_with_factors,
+    factor_arguments,
+    runs_on_moefuse,
+    takes_factors,
+    wraps_experts,
+)
+
+
+@functools.cache
+def install() -> None:
+    wrap_method(ParamWrapper, "forward", _forward)
+    wrap_method(peft.PeftModel, "__init__", _wrap_model)
+    wrap_method(peft.peft_model, "get_peft_model_state_dict", _adapter_state)
+
+
+def _forward(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
+    """PEFT's own adds B·A to a copy of the weights. That stays the way for everything but moefuse's experts."""
+    active = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+    plain = active and not wrapper.disable_adapters and not wrapper.merged and "adapter_names" not in options
+    if not plain or not wraps_experts(wrapper):
+        return stock(wrapper, *arguments, **options)
+    experts = wrapper.get_base_layer()
+    if not runs_on_moefuse(experts):
+        return stock(wrapper, *arguments, **options)
+    if not takes_factors(experts):
+        warn_once(
+            f"moefuse cannot fuse the adapters of {type(experts).__name__}, whose forward other code has replaced, "
+            "so PEFT adds them to a copy of the weights, which takes more time and memory."
+        )
+        return stock(wrapper, *arguments, **options)
+
+    a, b = zip(*(_factors(wrapper, experts, name) for name in active), strict=True)
+    # A sum of adapters is one adapter of all their ranks.
+    joined = (a[0], b[0]) if len(active) == 1 else (torch.cat(a, 1), torch.cat(b, 2))
+    options |= factor_arguments(STACKS[wrapper.parameter_name], *joined)
+    return call_with_factors(wrapper.base_layer, experts, arguments, options)
+
+
+def _factors(wrapper: Any, experts: Any, adapter: str) -> tuple[Tensor, Tensor]:
+    a, b = unpack(wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight, wrapper.num_experts)
+    if getattr(wrapper, "_did_swap_in_out_features", False) == getattr(experts, "is_transposed", False):
+        a, b = b.mT, a.mT  # Before 0.19.1, PEFT took the outputs for the inputs.
+    scale = wrapper.scaling[adapter]
+    return a if scale == 1 else scale * a, b
+
+
+def _wrap_model(
+    stock: Any, self: Any, model: Any, peft_config: Any, adapter_name: str = "default", *arguments: Any, **options: Any
+) -> None:
+    """PEFT's own replaces the configuration that a model has, so that its adapters would be frozen or not saved."""
+    if any(isinstance(module, LoraExperts) for module in model.modules()):
+        raise ValueError("PEFT would freeze the model's LoraExperts: call get_peft_model first, and add_adapters then")
+    _peft.put_stacks_in_order(model)
+    if not any(map(wraps_experts, model.modules())) or not getattr(model, "_hf_peft_config_loaded", False):
+        stock(self, model, peft_config, adapter_name, *arguments, **options)
+        return
+
+    name = _peft.active_adapter(model)
+    present, stacks = model.peft_config[name], list(_peft.adapted_stacks(model, name))
+    if adapter_name != name or present.target_modules or getattr(peft_config, "target_parameters", None):
+        raise ValueError(
+            f"the model already has the adapter {name!r} on its experts. PEFT can add to it only under the same "
+            "adapter_name, only once, and without target_parameters"
+        )
+    _peft.require_joinable(peft_config, stacks)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")
+        stock(self, model, peft_config, adapter_name, *arguments, **options)
+    model.peft_config[name] = _peft.joined(model.peft_config[name], model, name)
+    model._hf_peft_config_loaded = False  # The PeftModel saves them now, and a merged model is saved whole.
+
+
+def _adapter_state(stock: Any, model: Any, state_dict: Any = None, *arguments: Any, **options: Any) -> Any:
+    """What a `PeftModel` saves. PEFT's own leaves out balancing biases, and parameters that were unfrozen."""
+    tensors = stock(model, state_dict, *arguments, **options)
+    if not any(wraps_experts(each) and runs_on_moefuse(each.get_base_layer()) for each in model.modules()):
+        return tensors
+    state = model.state_dict() if state_dict is None else state_dict
+    changed = [PREFIX + name for name in _peft.changed_base_tensors(model.get_base_model())]
+    return tensors | {key: state[key] for key in changed if key in state}

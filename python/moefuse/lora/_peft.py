@@ -1,0 +1,150 @@
+"""Keeps a model's adapters as PEFT's own, where Transformers and PEFT see them. `_standalone.py` is its twin."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import peft
+from peft.tuners.tuners_utils import BaseTunerLayer, cast_adapter_dtype
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import Tensor
+from torch.nn import Module
+
+from moefuse.lora._files import lora_options, unsupported_options
+from moefuse.lora._layout import Size, matches, plain_name
+from moefuse.lora._migration import accept_other_keys
+from moefuse.lora._projections import STACKS, projections_of, wraps_experts
+from moefuse.lora._state import changed_tensors, remember_loaded, require_fit, require_whole
+
+
+def attach(model: Any, options: Mapping[str, Any]) -> None:
+    """Adds the adapters of a `LoraConfig` with these options. They become part of an adapter that the model has."""
+    config = peft.LoraConfig(**lora_options(options))
+    put_stacks_in_order(model)
+    if getattr(model, "peft_config", None):
+        name = active_adapter(model)
+        present = model.peft_config[name]
+        if config.target_modules:
+            raise ValueError(f"the model already has an adapter, {name!r}, and this one is not on the experts alone")
+        require_joinable(present, _stack_names(model))
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Already found a `peft_config`")
+            peft.inject_adapter_in_model(config, model, name)
+        model.peft_config[name] = joined(present, model, name)
+        model.peft_config[name].inference_mode = False
+        for parameter in trained:
+            parameter.requires_grad_()
+    else:
+        model.add_adapter(config, name := "default")
+        _describe_base(config, model)
+    cast_adapter_dtype(model, name)  # Small updates would be lost in 16 bits.
+    model.register_load_state_dict_pre_hook(accept_other_keys)
+
+
+def contents(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The configuration and the tensors of the model's file."""
+    name = active_adapter(model)
+    if not adapted_stacks(model, name):
+        raise ValueError("model has no adapters on its experts")
+    state = model.state_dict(keep_vars=True)
+    others = {key: state[key] for key in changed_base_tensors(model)}
+    require_whole(others | {key: tensor for key, tensor in state.items() if ".lora_" in key})
+    config = copy.deepcopy(model.peft_config[name])
+    _describe_base(config, model)
+    config.inference_mode = True
+    return config.to_dict(), peft.get_peft_model_state_dict(model, adapter_name=name) | others
+
+
+def fill(model: Any, stored: Mapping[str, Tensor]) -> None:
+    """Copies a file's tensors into the model: all of them, or none."""
+    adapters = adapter_tensors(model)
+    require_fit(stored, adapters, model.state_dict(keep_vars=True))
+    peft.set_peft_model_state_dict(model, dict(stored), active_adapter(model))
+    remember_loaded(model, [key for key in stored if key not in adapters])
+
+
+def adapter_tensors(model: Any) -> dict[str, Tensor]:
+    """Those of the active adapter, as a file has them."""
+    if not getattr(model, "peft_config", None):
+        return {}
+    state, name = model.state_dict(keep_vars=True), active_adapter(model)
+    return dict(peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=False))
+
+
+def changed_base_tensors(model: Module) -> list[str]:
+    """The names of what training moves, and PEFT would not save."""
+    holders = []
+    for module in model.modules():
+        if isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper)):
+            holders += [module.get_submodule(name) for name in module.adapter_layer_names if "." not in name]
+    return changed_tensors(model, holders)
+
+
+def active_adapter(model: Module) -> str:
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    if len(names := {name for layer in layers for name in layer.active_adapters}) != 1:
+        raise ValueError(f"the model must have one active PEFT adapter, but has {sorted(names)}: see set_adapter")
+    return str(names.pop())
+
+
+def adapted_stacks(model: Module, adapter: str) -> dict[str, Size]:
+    """The experts' weights that have this adapter, by name."""
+    return {
+        f"{plain_name(path)}.{module.parameter_name}": _size(module, adapter)
+        for path, module in model.named_modules()
+        if wraps_experts(module) and adapter in module.lora_A
+    }
+
+
+def require_joinable(config: Any, stacks: list[str]) -> None:
+    """Raises unless adapters on these stacks can be written into `config`, and read back from it."""
+    if not isinstance(config, peft.LoraConfig) or config.peft_type != "LORA":
+        obstacles = [f"peft_type={config.peft_type.value!r}"]
+    else:
+        patterns = [*config.rank_pattern, *config.alpha_pattern]
+        obstacles = unsupported_options(config.to_dict() | {"bias": "none"})
+        obstacles += [f"the pattern {each!r}" for each in patterns if any(matches(each, name) for name in stacks)]
+    if obstacles:
+        raise ValueError(
+            "the adapters on the experts and PEFT's others are saved under one LoraConfig, "
+            f"which then cannot have {', '.join(obstacles)}"
+        )
+
+
+def joined(config: Any, model: Module, adapter: str) -> Any:
+    """A copy of `config` that also describes the adapters which the model has on its experts."""
+    config, sizes = copy.deepcopy(config), adapted_stacks(model, adapter)
+    config.target_parameters = [*(config.target_parameters or ()), *sizes]
+    for name, (rank, alpha) in sizes.items():
+        if rank != config.r:
+            config.rank_pattern[f"^{name}"] = rank
+        if (stored := alpha / rank**0.5 if config.use_rslora else alpha) != config.lora_alpha:
+            config.alpha_pattern[f"^{name}"] = stored
+    return config
+
+
+def put_stacks_in_order(model: Module) -> None:
+    """PEFT's keys follow the order of a module's parameters, which its own forward changes."""
+    for module in model.modules():
+        if projections_of(module) and "down_proj" in module._parameters:
+            names = list(module._parameters)
+            if any(name in STACKS for name in names[names.index("down_proj") + 1 :]):
+                module._parameters["down_proj"] = module._parameters.pop("down_proj")
+
+
+def _stack_names(model: Module) -> list[str]:
+    return [f"{path}.{name}" for path, module in model.named_modules() for name in projections_of(module)]
+
+
+def _size(wrapper: Any, adapter: str) -> Size:
+    rank, alpha = wrapper.r[adapter], wrapper.lora_alpha[adapter]
+    return Size(rank, alpha * rank**0.5 if wrapper.use_rslora[adapter] else alpha)
+
+
+def _describe_base(config: Any, model: Module) -> None:
+    """Records what `AutoPeftModel` needs to build the base model."""
+    config.base_model_name_or_path = config.base_model_name_or_path or None
+    if config.task_type is None:
+        config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}

@@ -1,0 +1,53 @@
+"""What a file of adapters holds beside the factors, and the checks on its way into and out of a model."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from moefuse.lora._files import USE_PEFT
+from moefuse.nn.router import Router
+
+# The model's attribute for the names of base tensors that a file has changed, so that the next file has them too.
+_LOADED = "_loaded_with_adapters"
+
+
+def changed_tensors(model: Module, adapters: Collection[Module]) -> list[str]:
+    """The names of all that training moves outside `adapters`: unfrozen parameters, and routers' balancing biases."""
+    own = {id(parameter) for module in adapters for parameter in module.parameters()}
+    trained = [name for name, each in model.named_parameters() if each.requires_grad and id(each) not in own]
+    routers = [(name, each) for name, each in model.named_modules() if isinstance(each, Router)]
+    biases = [f"{name}.bias" for name, router in routers if router.bias is not None]
+    return list(dict.fromkeys([*trained, *biases, *vars(model).get(_LOADED, ())]))
+
+
+def remember_loaded(model: Module, names: Collection[str]) -> None:
+    vars(model)[_LOADED] = list(names)
+
+
+def require_whole(tensors: Mapping[str, Any]) -> None:
+    """Raises unless this process holds all the values of each tensor."""
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "device_mesh") or getattr(tensor, "ds_shape", tensor.shape) != tensor.shape:
+            raise ValueError(
+                f"{name} is sharded over ranks: use torch.distributed.checkpoint or your trainer's checkpoints, "
+                "or move the full state dict through a model that is not sharded"
+            )
+        if tensor.is_meta:
+            raise ValueError(f"{name} is on the meta device, which holds no values")
+
+
+def require_fit(stored: Mapping[str, Tensor], adapters: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> None:
+    """Raises unless a file holds all of `adapters`, and beside them only tensors of `base`."""
+    if missing := [key for key in adapters if key not in stored]:
+        raise ValueError(f"it lacks {missing[0]}")
+    places = {**base, **adapters}
+    if unknown := [key for key in stored if key not in places]:
+        raise ValueError(f"it adapts other things than this model has: {unknown[:3]}. {USE_PEFT}")
+    require_whole({key: places[key] for key in stored})
+    for key, tensor in stored.items():
+        if tensor.shape != places[key].shape:
+            raise ValueError(
+                f"{key} must have shape {list(places[key].shape)} for this model, but has {list(tensor.shape)}"
+            )
