@@ -9,7 +9,7 @@ from torch import Tensor
 from moefuse import quant
 from moefuse.formats import _blocks, fp8_block, integers, mxfp4, nf4, nvfp4
 from moefuse.formats._blocks import BITS, INT4, INT8, PREPACKED_INT4, PREPACKED_INT8, Layout, scale_values, spread
-from moefuse.formats._columns import from_columns, to_columns
+from moefuse.formats._columns import alternate, from_columns, to_columns
 
 aten = torch.ops.aten
 
@@ -232,6 +232,14 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.empty_like.default: PackedWeights._empty,
     aten.copy_.default: PackedWeights._copy,
 }
+
+
+def kernel_order(gate_up: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """Options of `moe_experts`, changed to suit weights for int8 activations, whose gate and up columns alternate."""
+    if not isinstance(gate_up, PackedWeights) or gate_up.format & 15 < PREPACKED_INT8 or gate_up.format >> 4 & 15 == 1:
+        return options
+    bias = options["gate_up_bias"]
+    return options | {"interleaved": True, "gate_up_bias": None if bias is None else alternate(bias)}
 
 
 def _refusal(operation: str) -> RuntimeError:

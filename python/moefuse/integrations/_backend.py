@@ -10,6 +10,7 @@ from torch import Tensor
 from moefuse._layer.experts import moe_experts
 from moefuse._layer.unfused import Product, unfused_experts
 from moefuse._products.grouped import grouped_mm
+from moefuse.formats.packed import kernel_order
 from moefuse.integrations._gating import norm_after_experts, recognise_gating
 
 
@@ -47,7 +48,7 @@ def experts_forward(
         products = _product(up, up_bias), _product(down, down_bias)
         out = unfused_experts(x, top_k_index, top_k_weights, up.shape[0], *products, activate, norm, **lora)
     else:
-        options = {"gate_up_bias": up_bias, "down_bias": down_bias, **gating, **lora}
+        options = kernel_order(up, {"gate_up_bias": up_bias, "down_bias": down_bias, **gating, **lora})
         layer = moe_experts if norm is None else functools.partial(_with_norm, norm)
         out = layer(x, top_k_index, top_k_weights, up, down, **options)
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)

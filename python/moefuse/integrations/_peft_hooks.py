@@ -23,11 +23,13 @@ from moefuse.lora._projections import (
     takes_factors,
     wraps_experts,
 )
+from moefuse.nn._packed_modules import unpack_weights
 
 
 @functools.cache
 def install() -> None:
     wrap_method(ParamWrapper, "forward", _forward)
+    wrap_method(ParamWrapper, "merge", _merge)
     wrap_method(peft.PeftModel, "__init__", _wrap_model)
     wrap_method(peft.peft_model, "get_peft_model_state_dict", _adapter_state)
 
@@ -53,6 +55,12 @@ def _forward(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
     joined = (a[0], b[0]) if len(active) == 1 else (torch.cat(a, 1), torch.cat(b, 2))
     options |= factor_arguments(STACKS[wrapper.parameter_name], *joined)
     return call_with_factors(wrapper.base_layer, experts, arguments, options)
+
+
+def _merge(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> None:
+    """Quantised experts become floats, since rounding the sum again would lose most of what was trained."""
+    unpack_weights(wrapper.get_base_layer(), trainable=False)
+    stock(wrapper, *arguments, **options)
 
 
 def _factors(wrapper: Any, experts: Any, adapter: str) -> tuple[Tensor, Tensor]:

@@ -5,43 +5,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moefuse.formats import PackedWeights
 from moefuse.nn.experts import Experts
 
 
-def is_experts(module: torch.nn.Module) -> bool:
-    return isinstance(module, Experts) or all(
-        hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj")
-    )
+def is_stock_experts(module: torch.nn.Module) -> bool:
+    """Whether it is on Transformers' experts interface."""
+    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
 
 
-def read_experts(module: Any) -> tuple[dict[str, Any], list[Tensor], list[Tensor | None]]:
-    """The activation's options, and the two weights and biases, all as `moe_experts` takes them."""
-    if not is_experts(module):
-        raise TypeError(f"experts must be nn.Experts or Transformers' experts module, but is {type(module).__name__}")
-    options: dict[str, Any] | None
+def stack_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def gating_of(module: Any) -> dict[str, Any]:
+    """The activation's options, as `moe_experts` takes them."""
     if isinstance(module, Experts):
-        options = {name: getattr(module, name) for name in ("activation", "interleaved", "limit", "alpha")}
-    else:
-        # Imported this late because it loads PyTorch's compiler, which would slow down `import moefuse`.
-        from moefuse.integrations._gating import norm_after_experts, recognise_gating
+        return {name: getattr(module, name) for name in ("activation", "interleaved", "limit", "alpha")}
+    # Imported this late because it loads PyTorch's compiler, which would slow down `import moefuse`.
+    from moefuse.integrations._gating import recognise_gating
 
-        if norm_after_experts(module) is not None:
-            raise ValueError(f"{type(module).__name__} normalises each expert's output, which QuantizedExperts cannot")
-        options = recognise_gating(module)
-    if options is None:
+    if (options := recognise_gating(module)) is None:
         raise ValueError(
             f"the activation of {type(module).__name__} is not one that moefuse fuses, so it cannot be quantised"
         )
-    names = ("gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj")
+    return options
+
+
+def require_quantizable(module: torch.nn.Module, weights: Tensor) -> None:
+    if isinstance(weights, PackedWeights):
+        raise ValueError(f"{type(module).__name__} has no float experts: they are already {weights.describe()}")
+    if hasattr(weights, "device_mesh") or hasattr(weights, "ds_shape"):
+        raise ValueError(f"{type(module).__name__} is sharded over ranks, which quantised experts cannot be")
+    if not weights.is_floating_point():
+        raise ValueError(f"{type(module).__name__} must have float weights, but has {weights.dtype}")
+
+
+def read_experts(module: Any) -> tuple[dict[str, Any], list[Tensor], list[Tensor | None]]:
+    """All that a `QuantizedExperts` in the module's place needs: the gating, and the two weights and biases."""
+    if not isinstance(module, Experts) and not is_stock_experts(module):
+        raise TypeError(f"experts must be nn.Experts or Transformers' experts module, but is {type(module).__name__}")
+    if getattr(module, "has_post_expert_norm", False):
+        raise ValueError(f"{type(module).__name__} normalises each expert's output, which QuantizedExperts cannot")
+    options, names = gating_of(module), stack_names(module)
     if unknown := [name for name, _ in module.named_parameters() if name.removesuffix("_bias") not in names]:
         raise ValueError(
             f"quantising {type(module).__name__} would lose {', '.join(unknown)}; merge any adapters first"
         )
     weights = [getattr(module, name) for name in names]
-    if any(hasattr(weight, "device_mesh") for weight in weights):
-        raise ValueError(f"{type(module).__name__} is sharded over ranks, which QuantizedExperts cannot be")
-    if not all(weight.is_floating_point() for weight in weights):
-        raise ValueError(f"{type(module).__name__} must have float weights, but has {weights[0].dtype}")
+    for each in weights:
+        require_quantizable(module, each)
     if getattr(module, "is_transposed", False):
         weights = [weight.mT for weight in weights]
     return options, weights, [getattr(module, f"{name}_bias", None) for name in names]

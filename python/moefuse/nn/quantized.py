@@ -1,4 +1,4 @@
-"""Frozen experts on quantised weights, and the conversion of a model's experts to them."""
+"""Frozen experts on quantised weights."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -9,8 +9,8 @@ from torch import Tensor
 from moefuse._layer.experts import ACTIVATIONS, moe_experts
 from moefuse.formats import PackedWeights, quantize
 from moefuse.formats._blocks import Layout
-from moefuse.formats._columns import alternate
-from moefuse.nn._float_experts import is_experts, read_experts
+from moefuse.formats.packed import kernel_order
+from moefuse.nn._float_experts import read_experts
 from moefuse.nn._quantized_state import header, require_like, saved_options, saved_version, take_version_1
 from moefuse.nn.experts import Experts
 
@@ -61,8 +61,6 @@ class QuantizedExperts(torch.nn.Module):
         self.activation, self.interleaved, self.limit, self.alpha = activation, bool(interleaved), limit, alpha
         self.precision, self.dtype = precision, dtype or torch.get_default_dtype()
         self._order_is_open = interleaved is None
-        # Adapters follow the float experts, so that they can be moved between the two.
-        self._float_names: tuple[str, ...] = _STACKS
         self._forms: dict[str, tuple[tuple[int, ...], int, torch.dtype]] = {}
 
         for name in _STACKS:
@@ -93,7 +91,6 @@ class QuantizedExperts(torch.nn.Module):
         experts_count, hidden, inner = down.shape
         form = (bits, group_size, activation_bits)
         module = cls(experts_count, hidden, inner, *form, **options, device="meta", dtype=down.dtype)
-        module._float_names = tuple(name for name, _ in experts.named_parameters() if not name.endswith("_bias"))
         for name, weights, bias in zip(_STACKS, (gate_up, down), biases, strict=True):
             module._hold(name, module._quantize(name, weights))
             setattr(module, f"{name}_bias", None if bias is None else bias.detach().clone())
@@ -128,25 +125,23 @@ class QuantizedExperts(torch.nn.Module):
         **lora: Any,
     ) -> Tensor:
         """Send each token of x [..., H] to its experts `ids` [..., k], and sum their outputs by `weights` [..., k]."""
-        interleaved, bias = self.interleaved, self.gate_up_proj_bias
-        if self.activation_bits == 8 and self._parts("gate_up_proj") == 2:  # Those kernels' columns alternate.
-            interleaved, bias = True, None if bias is None else alternate(bias)
+        gate_up = self.gate_up_proj
+        order = kernel_order(gate_up, {"gate_up_bias": self.gate_up_proj_bias, "interleaved": self.interleaved})
         if self.precision is not None:
             lora["precision"] = self.precision
         return moe_experts(
             x,
             ids,
             weights,
-            self.gate_up_proj,
+            gate_up,
             self.down_proj,
-            gate_up_bias=bias,
             down_bias=self.down_proj_bias,
             activation=self.activation,
-            interleaved=interleaved,
             limit=self.limit,
             alpha=self.alpha,
             shared=shared,
             shared_weight=shared_weight,
+            **order,
             **lora,
         )
 
@@ -226,44 +221,6 @@ class QuantizedExperts(torch.nn.Module):
             if (outer := getattr(self, f"{name}_outer")) is not None and outer.shape[1] != self._parts(name):
                 setattr(self, f"{name}_outer", outer.new_empty(self.num_experts, self._parts(name)))
         return stacks
-
-
-class _TransformersExperts(QuantizedExperts):
-    """Takes the arguments, and gives the type, that a Transformers model expects of its experts."""
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **lora: Any) -> Tensor:  # type: ignore[override]
-        return super().forward(hidden_states, top_k_index, top_k_weights, **lora).to(hidden_states.dtype)
-
-
-def quantize_experts(
-    model: torch.nn.Module,
-    bits: int | None = None,
-    group_size: int | None = None,
-    activation_bits: int = 16,
-    *,
-    format: str | None = None,
-) -> None:
-    """Replaces every `Experts`, and every experts module of Transformers, inside `model` by `QuantizedExperts`.
-
-    If any of them cannot be converted, none is. Each one's float weights are let go before the next is quantised.
-    """
-    names = [name for name, module in model.named_modules(remove_duplicate=False) if name and is_experts(module)]
-    if not names:
-        raise ValueError(
-            f"{type(model).__name__} holds no float experts. "
-            "For a module that is itself the experts, use QuantizedExperts.from_float."
-        )
-    places: dict[int, list[str]] = {}  # A module may be used in several.
-    for name in names:
-        places.setdefault(id(model.get_submodule(name)), []).append(name)
-        for weights in read_experts(model.get_submodule(name))[1]:
-            quantize(weights.to("meta"), format, bits=bits, group_size=group_size).with_activation_bits(activation_bits)
-    for same in places.values():
-        experts = model.get_submodule(same[0])
-        kind = QuantizedExperts if isinstance(experts, Experts) else _TransformersExperts
-        quantized = kind.from_float(experts, bits, group_size, activation_bits, format=format)
-        for name in same:
-            model.set_submodule(name, quantized)
 
 
 def _as_integers(tensor: Tensor) -> Tensor:

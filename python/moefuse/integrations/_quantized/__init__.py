@@ -1,0 +1,54 @@
+"""Quantised checkpoints in Transformers, whose experts stay in their format.
+
+`config` decides whether a load is moefuse's. `schemes` knows how each maker stores a matrix, `plan` finds and checks
+every matrix of a checkpoint, `stored` reads and writes them, and `loading` and `quantizer` are what Transformers calls.
+"""
+
+import functools
+from typing import Any
+
+from transformers import modeling_utils
+
+from moefuse.integrations._patching import wrap_method
+from moefuse.integrations._quantized.config import choose, own_config
+from moefuse.integrations._quantized.quantizer import Quantizer
+from moefuse.lora._projections import on_backend
+from moefuse.nn._packed_modules import keep_from_ddp, stacks_of
+
+
+@functools.cache
+def install() -> None:
+    # Transformers' registry has one quantiser for each method, whatever the backend, and takes no second one.
+    wrap_method(modeling_utils, "get_hf_quantizer", _get_quantizer)
+
+
+def _get_quantizer(stock: Any, config: Any, given: Any, device_map: Any, *arguments: Any, **options: Any) -> Any:
+    if (chosen := choose(config, given)) is None:
+        return stock(config, given, device_map, *arguments, **options)
+    quantizer = Quantizer(*chosen)
+    quantizer.validate_environment(device_map=device_map)
+    config.quantization_config = quantizer.quantization_config
+    return quantizer, config, device_map
+
+
+def adopt(model: Any, options: dict[str, Any]) -> None:
+    """Has the Transformers models in `model`, whose experts were just packed, run them and save them."""
+    for stack in stacks_of(model).values():
+        if not on_backend(stack.module.config):
+            stack.module.config._experts_implementation = "moefuse"
+    for owner in _outermost_models(model):
+        if (other := getattr(owner, "hf_quantizer", None)) is not None and not isinstance(other, Quantizer):
+            other.is_serializable = functools.partial(bool, False)  # No checkpoint can have two methods.
+            keep_from_ddp(owner)
+            continue
+        if other is not None:
+            other.remove_quantization_config(owner)
+        quantizer = Quantizer(own_config(options), "quantize")
+        quantizer.describe_own(owner)
+        quantizer.attach(owner)
+
+
+def _outermost_models(module: Any) -> list[Any]:
+    if isinstance(module, modeling_utils.PreTrainedModel):
+        return [module] if stacks_of(module) else []
+    return [model for child in module.children() for model in _outermost_models(child)]
