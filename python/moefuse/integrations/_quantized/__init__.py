@@ -9,9 +9,11 @@ from typing import Any
 
 from transformers import modeling_utils
 
+from moefuse.formats import PackedWeights
 from moefuse.integrations._patching import wrap_method
 from moefuse.integrations._quantized.config import choose, own_config
 from moefuse.integrations._quantized.quantizer import Quantizer
+from moefuse.lora._layout import plain_name
 from moefuse.lora._projections import on_backend
 from moefuse.nn._packed_modules import keep_from_ddp, stacks_of
 
@@ -20,6 +22,7 @@ from moefuse.nn._packed_modules import keep_from_ddp, stacks_of
 def install() -> None:
     # Transformers' registry has one quantiser for each method, whatever the backend, and takes no second one.
     wrap_method(modeling_utils, "get_hf_quantizer", _get_quantizer)
+    wrap_method(modeling_utils.PreTrainedModel, "save_pretrained", _save_pretrained)
 
 
 def _get_quantizer(stock: Any, config: Any, given: Any, device_map: Any, *arguments: Any, **options: Any) -> Any:
@@ -31,6 +34,18 @@ def _get_quantizer(stock: Any, config: Any, given: Any, device_map: Any, *argume
     return quantizer, config, device_map
 
 
+def _save_pretrained(stock: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    quantizer = getattr(model, "hf_quantizer", None)
+    known = quantizer.stacks if isinstance(quantizer, Quantizer) else ()
+    for name, parameter in () if model._hf_peft_config_loaded else model.named_parameters():
+        if isinstance(parameter, PackedWeights) and plain_name(name) not in known:
+            raise ValueError(
+                f"{type(model).__name__} cannot save its packed {name}. It can if quantize_experts is given the whole "
+                "model, and no other library has quantised it."
+            )
+    return stock(model, *arguments, **options)
+
+
 def adopt(model: Any, options: dict[str, Any]) -> None:
     """Has the Transformers models in `model`, whose experts were just packed, run them and save them."""
     for stack in stacks_of(model).values():
@@ -38,7 +53,6 @@ def adopt(model: Any, options: dict[str, Any]) -> None:
             stack.module.config._experts_implementation = "moefuse"
     for owner in _outermost_models(model):
         if (other := getattr(owner, "hf_quantizer", None)) is not None and not isinstance(other, Quantizer):
-            other.is_serializable = functools.partial(bool, False)  # No checkpoint can have two methods.
             keep_from_ddp(owner)
             continue
         if other is not None:

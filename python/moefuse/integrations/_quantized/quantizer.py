@@ -17,7 +17,7 @@ from moefuse.integrations._quantized.loading import Expected, Reader, Step
 from moefuse.integrations._quantized.plan import Dense, Plan, own_stored
 from moefuse.integrations._quantized.schemes import scheme_of, skip
 from moefuse.integrations._quantized.stored import Files, Stored
-from moefuse.lora._wrappers import INNER_NAMES
+from moefuse.lora._layout import plain_name
 from moefuse.nn._packed_modules import Stack, keep_from_ddp, stacks_of, unpack_weights
 
 
@@ -65,8 +65,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def describe_own(self, model: Any) -> None:
         for path, stack in stacks_of(model).items():
-            name = ".".join(part for part in path.split(".") if part not in INNER_NAMES)
-            self.stacks[name] = own_stored(name, stack, self.entries)
+            self.stacks[plain_name(path)] = own_stored(plain_name(path), stack, self.entries)
 
     def update_weight_conversions(self, conversions: list[Any], _model: Any = None) -> list[Any]:
         self._pipeline = list(conversions)
