@@ -20,7 +20,6 @@ from ..workload import SHAPES, TOY, Forward, Layer, arguments
 # Each contender with adapters: its Transformers backend, and who applies the adapters.
 ADAPTED = {
     "moefuse": ("moefuse", "moefuse"),
-    "peft-fused": ("moefuse", "fuse_adapters"),
     "peft-moefuse": ("moefuse", "peft"),
     "peft": ("grouped_mm", "peft"),
 }
@@ -63,10 +62,7 @@ class Tuning:
             return self.ours
         with tempfile.TemporaryDirectory() as folder:
             moefuse.lora.save_adapters(self.ours, folder)
-            model = peer("peft").PeftModel.from_pretrained(self.model(backend), folder, is_trainable=True)
-        if applier == "fuse_adapters":
-            moefuse.integrations.peft.fuse_adapters(model)
-        return model
+            return peer("peft").PeftModel.from_pretrained(self.model(backend), folder, is_trainable=True)
 
     def backward(self, out: Tensor, x: Tensor, weights: Tensor, model: torch.nn.Module) -> dict[str, Tensor]:
         leaves = {"x": x, "expert_weights": weights} | {n: p for n, p in model.named_parameters() if p.requires_grad}

@@ -30,14 +30,18 @@ def adapted(model, folder, rank=4, **options):
     return base
 
 
+def alphas(model):
+    return [module.alpha for name, module in model.named_modules() if ".adapters." in name]
+
+
 def assert_loads_as(model, base, folder):
     lora.load_adapters(base, folder)
     assert_identical(base.state_dict(), model.state_dict())
-    assert repr(base) == repr(model)  # It shows each alpha.
+    assert alphas(base) == alphas(model)
 
 
 def test_missing_options_have_pefts_defaults(tmp_path):
-    base = adapted(model := two_layers("cpu"), tmp_path, rank=8, alpha=8)
+    base = adapted(model := two_layers("cpu"), tmp_path, rank=8)
     edit_config(tmp_path, without=["r", "lora_alpha", "rank_pattern", "target_modules"], alpha_pattern=None)
     assert_loads_as(model, base, tmp_path)
 
@@ -124,7 +128,7 @@ def test_wrappers_stay_out_of_the_files(tmp_path):
     wrapped = wrap(base)
     lora.load_adapters(wrapped, tmp_path / "plain")
     assert isinstance(base[1]._orig_mod.experts, lora.LoraExperts)
-    assert_identical(list(wrapped.parameters()), list(wrap(model).to(next(wrapped.parameters()).device).parameters()))
+    assert_identical(wrapped.state_dict(), wrap(model).state_dict())
     lora.save_adapters(wrapped, tmp_path / "wrapped")
     for name in CONFIG, TENSORS:
         assert (tmp_path / "wrapped" / name).read_bytes() == (tmp_path / "plain" / name).read_bytes()

@@ -178,3 +178,19 @@ register()
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "imported" in run.stdout
     assert "moefuse's backend needs Transformers" in run.stderr
+
+
+def test_the_backend_needs_neither_peft_nor_accelerate():
+    script = """
+import sys
+sys.modules["peft"] = sys.modules["accelerate"] = None
+import moefuse, torch, transformers
+moefuse.integrations.transformers.register()
+config = transformers.MixtralConfig(vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="moefuse")
+print(model(torch.arange(4)[None]).logits.shape)
+moefuse.lora.add_adapters(model, 2)
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "[1, 4, 8]" in run.stdout, run.stderr
+    assert "need PEFT: pip install" in run.stderr

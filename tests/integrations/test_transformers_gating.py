@@ -262,8 +262,11 @@ def test_a_branch_on_none_is_followed(device):
         assert_all_close(results(experts, "moefuse", *inputs, compiled), results(experts, "eager", *inputs), FP32)
 
 
-def test_a_norm_after_the_experts_is_applied_or_refused(device):
+@pytest.mark.parametrize("path", ["fused", "unfused"])
+def test_a_norm_after_the_experts_is_applied_or_refused(device, path):
     experts, (x, ids, weights) = make_experts(device), routed_tokens(device)
+    if path == "unfused":
+        experts.act_fn = torch.nn.Mish()
 
     def norm(rows, expert_ids):
         return F.rms_norm(rows, rows.shape[-1:]) * torch.arange(1, EXPERTS + 1, device=device)[expert_ids, None] + 1
@@ -275,7 +278,7 @@ def test_a_norm_after_the_experts_is_applied_or_refused(device):
     want = results(experts, "eager", x, ids, weights, slot_by_slot)
     experts.has_post_expert_norm, experts._apply_post_expert_norm = True, norm
     ids[:, 2:] = EXPERTS
-    with takes_path("unfused"):
+    with takes_path(path):
         assert_all_close(results(experts, "moefuse", x, ids, weights), want, FP32)
     with pytest.raises(ValueError, match="normalises"):
         QuantizedExperts.from_float(experts, 8)

@@ -22,50 +22,84 @@ def experts_forward(
     """
     if receipt is not None:
         receipt.signed = True
-    # Each parameter is read once, since reading a parametrised one computes it.
-    up_name = "gate_up_proj" if module.has_gate else "up_proj"
-    up, down = getattr(module, up_name), module.down_proj
-    up_bias = getattr(module, up_name + "_bias") if module.has_bias else None
-    down_bias = module.down_proj_bias if module.has_bias else None
-    if module.is_transposed:
-        up, down = up.mT, down.mT
-    if any(factor is not None and factor.shape[0] != up.shape[0] for factor in lora.values()):
+    operands = module._operands() if hasattr(module, "_operands") else _operands(module)
+    gate_up, down = operands.pop("gate_up"), operands.pop("down")
+    if any(factor is not None and factor.shape[0] != gate_up.shape[0] for factor in lora.values()):
         raise ValueError(
-            f"{type(module).__name__} runs {up.shape[0]} experts, and its adapters another number: adapters do not "
-            "work under Transformers' expert-parallel plan"
+            f"{type(module).__name__} runs {gate_up.shape[0]} experts, and its adapters another number: adapters do "
+            "not work under Transformers' expert-parallel plan"
         )
 
-    x, up_bias, down_bias = _cast_like(hidden_states, up), _cast_like(up_bias, up), _cast_like(down_bias, up)
     gating, norm = recognise_gating(module), norm_after_experts(module)
+    arguments = _cast_like(hidden_states, gate_up), top_k_index, top_k_weights, gate_up, down
+    options = {**operands, **(gating or {}), **lora}
     if gating is None:
-        warn_once(
-            f"moefuse cannot be certain that the activation of {type(module).__name__} is one that it fuses, so it "
-            "calls the module's own between two grouped products, which takes more time and memory. The cause is an "
-            "activation that moefuse lacks, a customised `_apply_gate` or `act_fn`, or a hook on `act_fn`."
-        )
-        activate = module._apply_gate if module.has_gate else module.act_fn
-        products = _product(up, up_bias), _product(down, down_bias)
-        out = unfused_experts(x, top_k_index, top_k_weights, up.shape[0], *products, activate, norm, **lora)
+        out = _unfused(module, norm, *arguments, **options)
+    elif norm is not None:
+        out = _fused_up_to_norm(norm, *arguments, **options)
     else:
-        options = {"gate_up_bias": up_bias, "down_bias": down_bias, **gating, **lora}
-        layer = moe_experts if norm is None else functools.partial(_with_norm, norm)
-        out = layer(x, top_k_index, top_k_weights, up, down, **options)
+        out = moe_experts(*arguments, **options)
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
 
-def _with_norm(norm: Any, x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, **options: Any) -> Tensor:
-    """The fused layer up to each expert's output, by making every slot a token. The norm and the sum then follow."""
-    slots = x.unsqueeze(-2).expand(*ids.shape, -1).flatten(0, -2)
-    experts, skipped = ids.flatten(), (ids < 0) | (ids >= up.shape[0])
-    rows = moe_experts(slots, experts[:, None], weights.new_ones(len(experts), 1), up, down, **options)
+def _operands(module: Any) -> dict[str, Any]:
+    """The weights, as `moe_experts` names and takes them. A family off the interface has a method of this name."""
+    # Each parameter is read once, since reading a parametrised one computes it.
+    name = "gate_up_proj" if module.has_gate else "up_proj"
+    gate_up, down = getattr(module, name), module.down_proj
+    operands = {"gate_up": gate_up.mT, "down": down.mT} if module.is_transposed else {"gate_up": gate_up, "down": down}
+    if module.has_bias:
+        operands["gate_up_bias"] = _cast_like(getattr(module, name + "_bias"), gate_up)
+        operands["down_bias"] = _cast_like(module.down_proj_bias, gate_up)
+    return operands
+
+
+def _fused_up_to_norm(
+    norm: Any, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, **options: Any
+) -> Tensor:
+    """The fused layer gives each expert's output if every slot is a token. The norm and the weighted sum follow."""
+    slots, experts = x.unsqueeze(-2).expand(*ids.shape, -1).flatten(0, -2), ids.flatten()
+    rows = moe_experts(slots, experts[:, None], weights.new_ones(experts.shape[0], 1), gate_up, down, **options)
     # Skipped slots pass the norm as zeros of some expert, and the weight 0 then takes out what it makes of them.
-    rows = norm(rows, experts.clamp(0, up.shape[0] - 1)).unflatten(0, ids.shape)
-    weights = weights.masked_fill(skipped, 0).to(torch.promote_types(weights.dtype, torch.float32))
-    return (rows * weights.unsqueeze(-1)).sum(-2)
+    valid = experts.clamp(0, gate_up.shape[0] - 1)
+    weights = weights.where((valid == experts).view_as(ids), 0).to(torch.promote_types(weights.dtype, torch.float32))
+    return (norm(rows, valid).unflatten(0, ids.shape) * weights.unsqueeze(-1)).sum(-2)
 
 
-def _product(weights: Tensor, bias: Tensor | None) -> Product:
+def _unfused(
+    module: Any,
+    norm: Any,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    up: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    scale_inputs: bool = False,
+    **lora: Any,
+) -> Tensor:
+    warn_once(
+        f"moefuse cannot be certain that the activation of {type(module).__name__} is one that it fuses, so it calls "
+        "the module's own between two grouped products, which takes more time and memory. The cause is an activation "
+        "that moefuse lacks, a customised `_apply_gate` or `act_fn`, or a hook on `act_fn`."
+    )
+    first = _product(gate_up, gate_up_bias) if up is None else _side_by_side(_product(gate_up), _product(up))
+    layer = gate_up.shape[0], first, _product(down, down_bias), module._apply_gate if module.has_gate else module.act_fn
+    if not scale_inputs:
+        return unfused_experts(x, ids, weights, *layer, norm, **lora)
+    slots, ids = (x.unsqueeze(-2) * weights.unsqueeze(-1)).to(x.dtype), ids.unsqueeze(-1)
+    return unfused_experts(slots, ids, weights.new_ones(ids.shape), *layer, norm, **lora).sum(-2)
+
+
+def _product(weights: Tensor, bias: Tensor | None = None) -> Product:
     return lambda rows, ends: grouped_mm(rows, weights.mT, offs=ends, bias=bias)
+
+
+def _side_by_side(left: Product, right: Product) -> Product:
+    return lambda rows, ends: torch.cat([left(rows, ends), right(rows, ends)], -1)
 
 
 def _cast_like(operand: Any, weight: Tensor) -> Any:

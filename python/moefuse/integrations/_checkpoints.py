@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import PreTrainedModel, Trainer
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers import PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, is_accelerate_available
 
 from moefuse.integrations._patching import wrap_method
 from moefuse.lora import _files
@@ -21,6 +21,10 @@ from moefuse.lora._wrappers import INNER_NAMES, innermost, unwrapped
 def install() -> None:
     wrap_method(PreTrainedModel, "save_pretrained", _save_pretrained)
     wrap_method(PreTrainedModel, "get_adapter_state_dict", _adapter_state)
+    if not is_accelerate_available():  # Then there is no Trainer.
+        return
+    from transformers import Trainer
+
     wrap_method(Trainer, "train", _train)
     wrap_method(Trainer, "_load_from_checkpoint", _resume)
     wrap_method(Trainer, "_load_best_model", _load_best)

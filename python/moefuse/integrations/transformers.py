@@ -13,11 +13,12 @@ def register() -> None:
         raise ImportError("moefuse's backend needs Transformers: pip install 'transformers>=5.17'") from error
 
     # Imported this late because it loads PyTorch's compiler, which would slow down `import moefuse`.
-    from moefuse.integrations import _checkpoints
+    from moefuse.integrations import _checkpoints, _families
     from moefuse.integrations._backend import experts_forward
 
     ExpertsInterface.register("moefuse", experts_forward)
     _checkpoints.install()
+    _families.install()
     if importlib.util.find_spec("peft") is not None:
         from moefuse.integrations import _peft_hooks
 

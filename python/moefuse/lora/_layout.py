@@ -152,7 +152,7 @@ def rearranged(
             "set peft_version in its configuration to the release that wrote it"
         )
 
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, (key_a, key_b) in keys_of(path, order).items():
         a, b = unpack(tensors[key_a], tensors[key_b], stacks[name][0].experts)
         a, b = (b.mT, a.mT) if fitting[0] else (a, b)

@@ -94,7 +94,7 @@ def _adapting(model: Module) -> Iterator[tuple[Any, Module, dict[str, dict[str, 
         yield keeper, host, experts
         for parameter in outside:
             parameter.requires_grad_(False)
-    if "peft" in sys.modules:
+    if sys.modules.get("peft"):  # So that get_peft_model does not freeze these adapters.
         from moefuse.integrations import _peft_hooks
 
         _peft_hooks.install()

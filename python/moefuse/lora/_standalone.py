@@ -60,7 +60,7 @@ def fill(model: Module, stored: Mapping[str, Tensor]) -> None:
 
 def adapter_tensors(model: Module) -> dict[str, Tensor]:
     """The factors, as a file has them."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (adapter, (key_a, key_b)) in _adapters(model).items():
         require_whole({f"the adapter of {name}": adapter.a})
         tensors |= {key_a: pack_a(adapter.a.detach()), key_b: pack_b(adapter.b.detach())}
