@@ -168,6 +168,9 @@ def test_offloaded_experts_are_refused(tmp_path):
     model = load(STORED / "base", device_map=places | {"model.layers": "disk"}, offload_folder=tmp_path)
     with pytest.raises(ValueError, match="is offloaded"):
         lora.load_adapters(model, STORED / "adapters")
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(ValueError, match="are offloaded"):
+        peft.get_peft_model(model, config)(TOKENS)
 
 
 def test_the_base_models_state_dict_still_loads(base):

@@ -57,6 +57,8 @@ def _forward(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
 
 def _factors(wrapper: Any, experts: Any, adapter: str) -> tuple[Tensor, Tensor]:
     a, b = unpack(wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight, wrapper.num_experts)
+    if a.is_meta and hasattr(experts, "_hf_hook"):
+        raise ValueError(f"the adapters of {type(experts).__name__} are offloaded: use a device_map that holds them")
     if getattr(wrapper, "_did_swap_in_out_features", False) == getattr(experts, "is_transposed", False):
         a, b = b.mT, a.mT  # Before 0.19.1, PEFT took the outputs for the inputs.
     scale = wrapper.scaling[adapter]

@@ -65,8 +65,10 @@ def naming(file: Path) -> Iterator[None]:
 def read_config(folder: Path) -> dict[str, Any]:
     with naming(folder / CONFIG_FILE):
         stored = json.loads((folder / CONFIG_FILE).read_bytes())
-        if not isinstance(stored, dict) or stored.get("peft_type", "LORA") != "LORA":
-            raise ValueError(f"it does not describe LoRA. {USE_PEFT}")
+        if not isinstance(stored, dict):
+            raise ValueError("it must hold a JSON object")
+        if (method := stored.get("peft_type", "LORA")) != "LORA":
+            raise ValueError(f"it does not describe LoRA: peft_type is {method!r}, not 'LORA'. {USE_PEFT}")
         if not isinstance(targets := stored.get("target_parameters"), list) or not targets:
             raise ValueError(f"it does not describe LoRA with a list of target_parameters. {USE_PEFT}")
         if options := unsupported_options(stored):
