@@ -1,4 +1,4 @@
-"""Tiny quantised checkpoints, put together from the matrices that the formats' makers wrote (formats/make_vectors.py)."""
+"""Tiny quantised checkpoints, put together from the matrices of formats/make_vectors.py."""
 
 import json
 import re
@@ -23,6 +23,7 @@ _SIZES |= {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2, "initializer
 _FAMILIES = {  # More than ten experts, since names sort otherwise than numbers.
     "qwen3_moe": {"num_experts": 11},
     "mixtral": {"num_local_experts": 3},
+    "llama4_text": {"num_local_experts": 3, "intermediate_size_mlp": 32},
     "gpt_oss": {"num_local_experts": 3},
     "nemotron_h": {"n_routed_experts": 3, "layers_block_type": ["attention", "moe"], "n_group": 1, "topk_group": 1}
     | {"moe_shared_expert_intermediate_size": 32},

@@ -1,5 +1,6 @@
 """`from_pretrained` on quantised checkpoints, and on float ones that it is to quantise."""
 
+import itertools
 import json
 
 import pytest
@@ -15,6 +16,7 @@ from support_checkpoints import (
     float_model,
     load,
     logits,
+    matrix,
     read_tensors,
     transformers,
     write_checkpoint,
@@ -87,6 +89,22 @@ def test_stacks_with_one_scale_for_each_expert(tmp_path):
     write_tensors(tmp_path, tensors)
     edit_config(tmp_path, quant_method="fp8", weight_block_size=None, activation_scheme="static")
     assert_identical(values(load(tmp_path)), values(exact))
+
+
+def test_llama_4_whose_quantised_experts_are_apart(tmp_path):
+    (exact := float_model("llama4_text")).save_pretrained(tmp_path)
+    tensors = {key: each for key, each in read_tensors(tmp_path).items() if ".experts." not in key}
+    for name, weights in exact.named_parameters():
+        module, _, stack = name.rpartition(".")
+        parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(stack, [])
+        for e, (at, part) in itertools.product(range(len(weights)), enumerate(parts)):
+            place = weights.data[e].T.chunk(len(parts))[at]
+            config, stored, place[:] = matrix("ct_fp8_channel", tuple(place.shape), at - e)
+            tensors |= {f"{module}.{e}.{part}.{suffix}": each for suffix, each in stored.items()}
+    write_tensors(tmp_path, tensors)
+    edit_config(tmp_path, **config)
+    assert_identical(values(model := load(tmp_path)), values(exact))
+    assert_close(logits(model), logits(exact), 1e-4)
 
 
 def test_layers_may_stay_float_and_the_checkpoint_may_be_in_shards(tmp_path):

@@ -238,7 +238,7 @@ def kernel_order(gate_up: Tensor, options: dict[str, Any]) -> dict[str, Any]:
     """Options of `moe_experts`, changed to suit weights for int8 activations, whose gate and up columns alternate."""
     if not isinstance(gate_up, PackedWeights) or gate_up.format & 15 < PREPACKED_INT8 or gate_up.format >> 4 & 15 == 1:
         return options
-    bias = options["gate_up_bias"]
+    bias = options.get("gate_up_bias")
     return options | {"interleaved": True, "gate_up_bias": None if bias is None else alternate(bias)}
 
 

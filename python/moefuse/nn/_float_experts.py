@@ -10,8 +10,8 @@ from moefuse.nn.experts import Experts
 
 
 def is_stock_experts(module: torch.nn.Module) -> bool:
-    """Whether it is on Transformers' experts interface."""
-    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
+    """Whether it is a module of Transformers with two stacks, which the backend can run."""
+    return all(hasattr(module, name) for name in ("has_gate", "_apply_gate", "down_proj"))
 
 
 def stack_names(module: Any) -> tuple[str, str]:
@@ -47,6 +47,8 @@ def read_experts(module: Any) -> tuple[dict[str, Any], list[Tensor], list[Tensor
         raise TypeError(f"experts must be nn.Experts or Transformers' experts module, but is {type(module).__name__}")
     if getattr(module, "has_post_expert_norm", False):
         raise ValueError(f"{type(module).__name__} normalises each expert's output, which QuantizedExperts cannot")
+    if hasattr(module, "_operands"):
+        raise ValueError(f"QuantizedExperts cannot stand in for {type(module).__name__}: use quantize_experts")
     options, names = gating_of(module), stack_names(module)
     if unknown := [name for name, _ in module.named_parameters() if name.removesuffix("_bias") not in names]:
         raise ValueError(

@@ -22,7 +22,7 @@ class Stack(NamedTuple):
 
     @property
     def transposed(self) -> bool:
-        return bool(self.module.is_transposed)
+        return getattr(self.module, "is_transposed", True)  # Llama 4 does not say so, and is.
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -65,6 +65,10 @@ class Plan:
         for target, stems in separate.items():
             if any(_is_quantized(self._found[stem]) for stem in stems.values()):
                 self._add_separate(target, stems)
+        for key in (key for key, header in headers.items() if header.dtype not in _WIDE):
+            taken = self._rename(key) in self.routes or (tensor := self._state.get(self._convert(key)[0])) is None
+            if not taken and tensor.is_floating_point():
+                raise ValueError(f"moefuse cannot read {key}, which is {headers[key].dtype} and has no known scale")
 
     def _rename(self, key: str) -> str:
         return str(rename_source_key(key, self._renamings, [])[0])
