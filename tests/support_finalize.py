@@ -73,29 +73,24 @@ def check(case):
     return got
 
 
-def dequantized(state, name):
-    """A weight of the documented state dict, in fp64 and as `moe_experts` takes it."""
-    w, scale = state[name], state[name + "_scale"].double()
-    q = quant.unpack_int4(w) if w.dtype == torch.int32 else w
-    return (q * scale.repeat_interleave(q.shape[1] // scale.shape[1], 1)).mT
-
-
 def quantized_layer(
     device, dtype=torch.bfloat16, *, form=(4, 32), hidden=128, inner=64, sizes=(3, 0, 70, 141, 21), **options
 ):
-    """A module, and a call of it whose reference is the float layer on the weights of its state dict."""
+    """A module, and a call of it whose reference is the float layer on its decoded weights.
+
+    `form` is a format's name, or the arguments that describe integers.
+    """
     experts = nn.Experts(len(sizes), hidden, inner, bias=True, device=device, dtype=dtype, **options)
-    module = nn.QuantizedExperts.from_float(experts, *form)
-    state = module.state_dict()
+    convert = nn.QuantizedExperts.from_float
+    module = convert(experts, format=form) if isinstance(form, str) else convert(experts, *form)
+    stacks = [each.dequantize(torch.float64) for each in (module.gate_up_proj, module.down_proj)]
+    biases = {"gate_up_bias": experts.gate_up_proj_bias.detach(), "down_bias": experts.down_proj_bias.detach()}
     case = experts_case(device, dtype, hidden=hidden, inner=8, sizes=list(sizes), extras=True)
     arguments = {"x": case["x"], "ids": case["expert_ids"], "weights": case["expert_weights"], "shared": case["shared"]}
 
     def exact(x, ids, weights, **shared):
-        gate_up, down = (dequantized(state, name).to(x) for name in ("gate_up_proj", "down_proj"))
-        biases = {f"{name}_bias": state[f"{name}_proj_bias"].to(x) for name in ("gate_up", "down")}
-        return reference.moe_experts(
-            x, ids, weights, gate_up, down, **biases, **shared, **options | {"interleaved": True}
-        )
+        like_x = {name: bias.to(x) for name, bias in biases.items()}
+        return reference.moe_experts(x, ids, weights, *(each.to(x) for each in stacks), **like_x, **shared, **options)
 
     return module, dataclasses.replace(
         case, operator=module, reference=exact, arguments=arguments | {"shared_weight": -0.6}

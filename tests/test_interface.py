@@ -16,7 +16,16 @@ import moefuse
 from manual import bare_signature, parse_signature
 
 PINS = Path(__file__).parent / "fixtures" / "interface.txt"
-MODULES = ["", ".compat", ".distributed", ".integrations.peft", ".integrations.transformers", ".jit", ".layouts"]
+MODULES = [
+    "",
+    ".compat",
+    ".distributed",
+    ".formats",
+    ".integrations.peft",
+    ".integrations.transformers",
+    ".jit",
+    ".layouts",
+]
 MODULES += [".lora", ".nn", ".quant", ".reference"]
 
 

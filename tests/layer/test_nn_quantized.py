@@ -13,11 +13,12 @@ from support_compare import assert_close, assert_identical, raises_naming
 from support_finalize import quantized_layer
 
 SMOOTH = ["swiglu", "geglu", "geglu_tanh", "swiglu_oai", "silu", "gelu"]
+FORMATS = ["mxfp4", "nvfp4", "nf4", "fp8_block"]
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
-@pytest.mark.parametrize("form", [(8,), (4, 32)], ids=str)
+@pytest.mark.parametrize("form", [(8,), (4, 32), *FORMATS], ids=str)
 def test_gradients_pass_through_the_frozen_weights(device, dtype, form):
     quantized_layer(device, dtype, form=form)[1].check()
 
@@ -68,7 +69,7 @@ def test_each_gradient_alone(device, name):
 def test_a_second_derivative_is_refused(device):
     case = quantized_layer(device)[1].training()
     (gradient,) = torch.autograd.grad(case.forward().square().sum(), case["x"], create_graph=True)
-    with raises_naming("QuantizedExperts", "second derivative"):
+    with raises_naming("second derivative"):
         gradient.sum().backward()
 
 
@@ -105,41 +106,51 @@ def test_fake_kernels_compilation_and_autocast(device):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_the_state_dict_round_trips_through_safetensors(device, tmp_path, assign):
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("form", [(4, 32), (4, 32, 8), "nvfp4", "fp8_block"], ids=str)
+def test_the_state_dict_round_trips_through_safetensors(device, tmp_path, form, interleaved, assign):
     safetensors = pytest.importorskip("safetensors.torch")
-    module, case = quantized_layer(device, inner=128)
-    state = module.state_dict()
-    assert (state["gate_up_proj"].shape, state["down_proj"].shape) == ((5, 128, 32), (5, 128, 16))
-    safetensors.save_file(state, tmp_path / "experts.safetensors")
-    loaded = nn.QuantizedExperts(
-        5, 128, 128, 4, 32, bias=True, dtype=torch.bfloat16, device="meta" if assign else device
-    )
+    module, case = quantized_layer(device, form=form, interleaved=interleaved)
+    safetensors.save_file(module.state_dict(), tmp_path / "experts.safetensors")
+    integers, named = ((), {"format": form}) if isinstance(form, str) else (form, {})
+    like = {"dtype": torch.bfloat16, "device": "meta" if assign else device}
+    loaded = nn.QuantizedExperts(5, 128, 64, *integers, **named, bias=True, **like)
     loaded.load_state_dict(safetensors.load_file(tmp_path / "experts.safetensors"), assign=assign)
-    assert_identical(case.run(loaded.to(device)), case.run())
+    assert loaded.interleaved == interleaved
+    assert_identical(loaded.to(device).dequantize().state_dict(), module.dequantize().state_dict())
+    assert torch.equal(*(each(case["x"], case["ids"], case["weights"]) for each in (loaded, module)))
 
 
-def test_there_is_one_copy_of_the_weights_and_casts_spare_the_scales(device):
-    module, _ = quantized_layer(device)
-    state = module.state_dict()
-    assert all(tensor.is_cpu for tensor in state.values())
-    assert sum(each.untyped_storage().nbytes() for each in module.buffers()) == sum(
-        each.nbytes for each in state.values()
-    )
-    assert_identical(module.bfloat16().state_dict(), state)
+@pytest.mark.parametrize("form", [(4, 32, 8), "nvfp4"], ids=str)
+def test_there_is_one_copy_of_the_weights_and_casts_spare_the_scales(device, form):
+    module, _ = quantized_layer(device, torch.float32, form=form)
+    want = module.down_proj.dequantize()
+    saved = sum(each.nbytes for name, each in module.state_dict().items() if "proj" in name)
+    assert sum(each.untyped_storage().nbytes() for each in module.buffers()) == saved
+    assert module.bfloat16().dequantize().down_proj.dtype == torch.bfloat16
+    assert torch.equal(module.float().down_proj.dequantize(), want)
 
 
 def test_a_state_dict_that_does_not_fit_is_refused_untouched(device):
+    def state(**options):
+        return quantized_layer(device, **options)[0].state_dict()
+
     module, _ = quantized_layer(device)
-    before, other = (
-        {name: each.clone() for name, each in module.state_dict().items()},
-        quantized_layer(device)[0].state_dict(),
-    )
-    with raises_naming("format_version", "2", "Upgrade"):
-        module.load_state_dict(other | {"format_version": torch.tensor(2)})
-    with raises_naming("gate_up_proj", "bits"):
-        module.load_state_dict(quantized_layer(device, form=(8, 32))[0].state_dict())
-    with raises_naming("gate_up_proj_scale", "group_size"):
-        module.load_state_dict(quantized_layer(device, form=(4, 64))[0].state_dict())
+    before = {name: each.clone() for name, each in module.state_dict().items()}
+    for word, other in [
+        ("Upgrade", state() | {"format_version": torch.tensor(3)}),
+        ("bits=8", state(form=(8, 32))),
+        ("group_size=64", state(form=(4, 64))),
+        ("nf4", state(form="nf4")),
+        ("interleaved=True", state(interleaved=True)),
+        ("geglu", state(activation="geglu")),
+        ("limit=2", state(limit=2)),
+        ("gate_up_proj_codes", state(inner=32)),
+        ("down_proj_scale", {name: each for name, each in state().items() if name != "down_proj_scale"}),
+        ("options", nn.Experts(5, 128, 64).state_dict()),
+    ]:
+        with raises_naming(word):
+            module.load_state_dict(other, strict=False)
     assert_identical(module.state_dict(), before)
 
 
@@ -198,6 +209,6 @@ def test_a_transformers_model(device, family):
 
     want = outcome()
     nn.quantize_experts(model, 8)
-    assert not any("experts" in name for name, _ in model.named_parameters())
+    assert not any(each.requires_grad for name, each in model.named_parameters() if "experts" in name)
     for got, wanted in zip(outcome(), want, strict=True):
         assert_close(got, wanted, 3e-2)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from moefuse._layer.experts import ACTIVATIONS, moe_experts
 from moefuse.formats import PackedWeights, quantize
-from moefuse.formats._blocks import Layout
 from moefuse.formats.packed import kernel_order
 from moefuse.nn._float_experts import read_experts
 from moefuse.nn._quantized_state import header, require_like, saved_options, saved_version, take_version_1
@@ -65,11 +64,10 @@ class QuantizedExperts(torch.nn.Module):
 
         for name in _STACKS:
             weights = getattr(model, name)
-            plain = self._quantize(name, weights)
-            empty = torch.empty_like(plain, device=device or torch.get_default_device())
-            for tensor in empty.tensors().values():
-                tensor.zero_()
-            self._hold(name, empty)
+            self._hold(
+                name,
+                _zeros_like(self._quantize(name, weights), torch.get_default_device() if device is None else device),
+            )
             zeros = torch.zeros(weights.shape[:2], dtype=dtype, device=device) if bias else None
             self.register_buffer(f"{name}_bias", zeros)
 
@@ -215,12 +213,15 @@ class QuantizedExperts(torch.nn.Module):
                 require_like(key, state_dict[key], wanted.dtype, wanted.shape, self.extra_repr())
                 tensors[part] = state_dict[key]
             stacks[name] = PackedWeights(like.shape, self.dtype, like.format, **tensors)
-        self.interleaved = saved["interleaved"]
-        for name, (shape, format, scale_type) in self._forms.items():
-            self._forms[name] = (shape, Layout.from_int(format)._replace(parts=self._parts(name)).to_int(), scale_type)
-            if (outer := getattr(self, f"{name}_outer")) is not None and outer.shape[1] != self._parts(name):
-                setattr(self, f"{name}_outer", outer.new_empty(self.num_experts, self._parts(name)))
+        if self.interleaved != saved["interleaved"]:  # The scales' shapes depend on it.
+            self._hold("gate_up_proj", _zeros_like(model.gate_up_proj, self.gate_up_proj.device))
+        self.interleaved, self._order_is_open = saved["interleaved"], False
         return stacks
+
+
+def _zeros_like(packed: PackedWeights, device: Any) -> PackedWeights:
+    """Zero scales make zero weights. E8M0 has none, but there the code 0 is zero."""
+    return packed._map(lambda tensor: torch.zeros_like(tensor, device=device))
 
 
 def _as_integers(tensor: Tensor) -> Tensor:
