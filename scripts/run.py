@@ -1,6 +1,6 @@
 """Runs a command against this checkout of moefuse, after doing whatever set-up is still to do.
 
-    python3 scripts/run.py EXTRA COMMAND [ARGUMENT ...]
+    python3 scripts/run.py EXTRA[,EXTRA ...] COMMAND [ARGUMENT ...]
 
 EXTRA names the optional dependencies in pyproject.toml that the command needs. The Python that runs this script is used
 if it has them all, and is never changed; otherwise what is missing goes into .venv. The native code is built in place.
@@ -29,12 +29,14 @@ TESTED_TORCH = "torch==2.13.0"
 CUTLASS = "nvidia-cutlass"
 
 
-def requirements(extra: str) -> list[str]:
+def requirements(names: str) -> list[str]:
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     extras = settings["project"]["optional-dependencies"]
-    if extra not in extras:
-        sys.exit(f"unknown extra {extra!r}: expected one of {', '.join(extras)}")
-    wanted = [*settings["build-system"]["requires"], *settings["project"]["dependencies"], *extras[extra]]
+    wanted = [*settings["build-system"]["requires"], *settings["project"]["dependencies"]]
+    for extra in names.split(","):
+        if extra not in extras:
+            sys.exit(f"unknown extra {extra!r}: expected one of {', '.join(extras)}")
+        wanted += extras[extra]
     if os.environ.get("CUTLASS_PATH"):
         wanted = [requirement for requirement in wanted if name_of(requirement) != CUTLASS]
     return list(dict.fromkeys(wanted))
@@ -91,9 +93,9 @@ def prepend(variable: str, directory: str | Path) -> None:
     os.environ[variable] = os.pathsep.join(filter(None, [str(directory), os.environ.get(variable)]))
 
 
-def main(extra: str, program: str, *arguments: str) -> None:
+def main(extras: str, program: str, *arguments: str) -> None:
     prepend("PATH", sysconfig.get_path("scripts"))
-    if missing := [requirement for requirement in requirements(extra) if not is_installed(requirement)]:
+    if missing := [requirement for requirement in requirements(extras) if not is_installed(requirement)]:
         if Path(sys.prefix).resolve() != VENV.resolve():
             if not VENV_PYTHON.exists():
                 create_venv(share_packages="torch" not in map(name_of, missing))

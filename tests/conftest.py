@@ -38,7 +38,8 @@ def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+        # With one thread, no test would see how the CPU operators divide their work.
+        torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))
 
 
 @contextmanager

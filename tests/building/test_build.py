@@ -88,7 +88,10 @@ def binutils(*command):
     ("text", "expected"),
     [
         ("9.0", [("9.0a", False)]),
-        ("9.0a;8.0, 9.0+PTX", [("8.0", False), ("9.0a", True)]),
+        ("9.0a;8.0, 9.0+PTX", [("8.0", True), ("9.0a", False)]),
+        ("Hopper", [("8.0", True), ("9.0a", False)]),
+        ("Turing;Ampere+Tegra Ada", [("8.7", False), ("8.9", True)]),
+        ("Ampere Blackwell", [("8.0", False), ("8.6", True), ("10.0", False), ("12.0", True)]),
         ("7.5 8.6 12.0+PTX 10.0f", [("8.6", False), ("10.0", False), ("12.0", True)]),
     ],
 )

@@ -74,12 +74,21 @@ def test_an_nvcc_that_does_not_run_is_named(toolkit):
         toolchain.find_cuda()
 
 
-def test_the_installed_gpus_are_the_default(toolkit, tmp_path, monkeypatch):
+@pytest.mark.parametrize("setting", ["", "native"])
+@pytest.mark.parametrize(
+    ("driver", "expected"),
+    [
+        ("echo compute_cap; echo 9.0; echo 8.0; echo 9.0", [("8.0", False), ("9.0a", False)]),
+        ("echo No devices were found; exit 6", [("8.0", True), ("9.0a", False)]),
+    ],
+    ids=["GPUs", "no GPU"],
+)
+def test_the_installed_gpus_are_the_default(setting, driver, expected, toolkit, tmp_path, monkeypatch):
     toolkit()
-    write_script(tmp_path / "bin/nvidia-smi", "echo compute_cap; echo 9.0; echo 8.0; echo 9.0")
+    write_script(tmp_path / "bin/nvidia-smi", driver)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
-    assert list(map(str, toolchain.find_cuda().architectures)) == ["8.0", "9.0a"]
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", setting)
+    assert [(str(each), each.with_ptx) for each in toolchain.find_cuda().architectures] == expected
 
 
 def test_every_route_hears_of_the_architectures_and_the_jobs(toolkit, tmp_path, monkeypatch):

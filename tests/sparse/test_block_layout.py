@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moefuse import BlockSparseLayout
-from support_compare import assert_close, raises_naming
+from support_compare import assert_close, assert_identical, raises_naming
 from support_sparse import RAGGED, random_gate, random_mask
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse BSR tensor support is in beta")
@@ -110,6 +110,45 @@ def test_l2_normalize_and_its_gradients(device):
     assert not layout.l2_normalize(torch.zeros_like(w)).any()
     large = layout.l2_normalize(1000 * w.half())  # Its squares are past fp16's range.
     assert_close(large, layout.l2_normalize(w), 1e-3)
+
+
+def skewed_layout(width):
+    """The first block column is full, and the others have one block."""
+    coords = [(row, 0) for row in range(width)] + [(row, row) for row in range(1, width)]
+    return BlockSparseLayout.from_coords(coords, (8 * width, 8 * width), 8)
+
+
+def normalized_with_gradient(layout, w):
+    result = layout.l2_normalize(w)
+    return {"result": result.detach(), "w": torch.autograd.grad(result, w, w.detach().flip(1))[0]}
+
+
+def test_a_skewed_layout_is_normalised_exactly_and_with_the_same_bits(device):
+    layout = skewed_layout(3000)
+    w = torch.randn(layout.w_shape, device=device, requires_grad=True)
+    got, exact = normalized_with_gradient(layout, w), w.detach().double().requires_grad_()
+    columns = layout.coords[:, 1].to(device)
+    norms = exact.new_zeros(3000, 8).index_add(0, columns, exact.square().sum(1)).sqrt()
+    want = exact / norms[columns, None]
+    assert_close(got["result"], want, 1e-6)
+    assert_close(got["w"], torch.autograd.grad(want, exact, exact.detach().flip(1))[0], 1e-6)
+    for _ in range(3):
+        assert_identical(normalized_with_gradient(layout, w), got)
+
+
+def test_normalising_a_skewed_layout_makes_nothing_larger_than_the_weight():
+    layout = skewed_layout(500)
+    w = torch.randn(layout.w_shape, requires_grad=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        normalized_with_gradient(layout, w)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) == w.nbytes
+
+
+def test_gates_that_do_not_fold_into_fp16_are_refused(device):
+    layout = BlockSparseLayout(RAGGED, 8)
+    w, gate = torch.full(layout.w_shape, 300.0, device=device).half(), torch.full((8,), 300.0, device=device)
+    with raises_naming("gate", "float16"):
+        layout.prune(w, gate)
 
 
 def bsr_of(starts, columns, block=(8, 8)):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,19 @@ def test_version_1_still_loads(device):
     layer.load_state_dict(stored["state_dict"])
     assert_close(layer.to(device)(stored["x"].to(device)), stored["y"], 1e-5)
     assert_identical(layer.cpu().state_dict(), stored["state_dict"])
+
+
+def test_pickles_of_version_1_still_open(device):
+    """These files are never written again either."""
+    layout = pickle.loads((FIXTURES / "block_layout.pickle").read_bytes())
+    assert (layout.shape, layout.block_size) == ((32, 40), 8) and torch.equal(layout.mask, RAGGED.bool())
+    stored = torch.load(FIXTURES / "block_sparse_linear_pickled.pt", weights_only=False)
+    for layer in stored["layer"], BlockSparseLinear.from_state_dict(stored["layer"].state_dict(), feature_axis=0):
+        assert_close(layer.to(device)(stored["x"].to(device)), stored["y"], 1e-5)
+
+
+def test_a_new_pickle_names_no_private_module():
+    assert b"moefuse._" not in pickle.dumps(random_layer("cpu"))
 
 
 def test_a_pruned_model_loads_into_a_new_process(tmp_path):
@@ -75,6 +89,13 @@ def test_a_meta_layer_takes_a_state_by_assignment(device):
     layer.load_state_dict(source.state_dict(), assign=True)
     x = torch.randn(7, 64, device=device)
     assert torch.equal(layer(x), source(x))
+
+
+def test_an_assigned_gate_stays_wide():
+    layer, state = random_layer("meta"), random_layer("cpu").state_dict()
+    state = {key: each.bfloat16() if each.is_floating_point() else each for key, each in state.items()}
+    layer.load_state_dict(state, assign=True)
+    assert (layer.weight.dtype, layer.gate.dtype) == (torch.bfloat16, torch.float32)
 
 
 @pytest.mark.parametrize("options", [{"bias": False}, {"normalize": True}], ids=str)

@@ -16,8 +16,25 @@ OLDEST_TORCH = (2, 10)
 OLDEST_TOOLKIT = (12, 4)
 OLDEST_GPU = (8, 0)
 HOPPER = (9, 0)
-# Code for 8.0 also runs on 8.6 and 8.9, and the driver compiles the PTX for anything newer than Hopper.
-DEFAULT_ARCHITECTURES = "8.0 9.0+PTX"
+# Code for 8.0 also runs on 8.6 and 8.9, and the driver compiles its PTX for anything newer than Hopper.
+DEFAULT_ARCHITECTURES = "8.0+PTX 9.0"
+# The names that PyTorch takes. Code for x.0 runs on every x.y, so Blackwell needs no toolkit that knows 10.3 and 12.1.
+_FAMILIES = {
+    "Kepler": "3.5",
+    "Kepler+Tesla": "3.7",
+    "Maxwell": "5.0",
+    "Maxwell+Tegra": "5.3",
+    "Pascal": "6.0",
+    "Volta": "7.0",
+    "Volta+Tegra": "7.2",
+    "Turing": "7.5",
+    "Ampere": "8.0 8.6+PTX",
+    "Ampere+Tegra": "8.7",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 12.0+PTX",
+    "Blackwell+Tegra": "11.0",
+}
 
 
 class BuildError(RuntimeError):
@@ -89,8 +106,7 @@ def require_cuda() -> Cuda:
             + "install a newer CUDA Toolkit and set CUDA_HOME to it, or set MOEFUSE_CPU_ONLY=1 to do without them"
         )
 
-    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or _installed_gpus() or DEFAULT_ARCHITECTURES
-    architectures = parse_architectures(wanted)
+    architectures = parse_architectures(os.environ.get("TORCH_CUDA_ARCH_LIST") or "native")
     known = _output_of(nvcc, "--list-gpu-code").split()
     for architecture in architectures:
         if f"sm_{architecture.number}" not in known:
@@ -102,13 +118,16 @@ def require_cuda() -> Cuda:
 
 
 def parse_architectures(text: str) -> list[Architecture]:
-    """Reads a list such as "8.0;9.0+PTX" into ascending order."""
+    """Reads a list such as "8.0;9.0+PTX", "Ada Hopper" or "native" into ascending order."""
     with_ptx: dict[tuple[int, int], bool] = {}
-    for word in re.findall(r"[^\s;,]+", text):
+    words = [word for entry in re.findall(r"[^\s;,]+", text) for word in _in_numbers(entry).split()]
+    for word in words:
         # A suffix asks for one chip's own instructions. Only the Hopper kernels use any, and they always get theirs.
         match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", word)
         if match is None:
-            raise BuildError(f"TORCH_CUDA_ARCH_LIST holds {word!r}; expected entries such as 8.0, 9.0a or 12.0+PTX")
+            raise BuildError(
+                f"TORCH_CUDA_ARCH_LIST holds {word!r}; expected entries such as 8.0, 12.0+PTX, Hopper or native"
+            )
         capability = (int(match[1]), int(match[2]))
         if capability < OLDEST_GPU:
             # No error, since containers preset the variable to everything that their PyTorch supports.
@@ -117,10 +136,19 @@ def parse_architectures(text: str) -> list[Architecture]:
             with_ptx[capability] = with_ptx.get(capability, False) or bool(match[3])
     if not with_ptx:
         raise BuildError(
-            f"the kernels need architecture {Architecture(OLDEST_GPU)} or newer, but got {text!r}: "
+            f"the kernels need architecture {Architecture(OLDEST_GPU)} or newer, but got {' '.join(words)!r}: "
             "name one in TORCH_CUDA_ARCH_LIST, or set MOEFUSE_CPU_ONLY=1"
         )
+    if with_ptx.get(HOPPER):
+        # PTX is for later GPUs, and that of 9.0 holds cluster copies, which the driver emulates on GeForce cards.
+        with_ptx |= {OLDEST_GPU: True, HOPPER: False}
     return [Architecture(*entry) for entry in sorted(with_ptx.items())]
+
+
+def _in_numbers(entry: str) -> str:
+    if entry == "native":
+        return _installed_gpus() or DEFAULT_ARCHITECTURES
+    return _FAMILIES.get(entry, entry)
 
 
 def host_compiler() -> list[str]:

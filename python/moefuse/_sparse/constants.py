@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Constant = Any  # a tensor with the attribute `copies`
@@ -13,9 +14,11 @@ Constant = Any  # a tensor with the attribute `copies`
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
-def as_constant(tensor: Tensor) -> Constant:
-    """Prepares a tensor on the CPU for `on_device`."""
-    vars(tensor)["copies"] = _Copies(tensor.detach())
+def as_constant(array: NDArray[Any]) -> Constant:
+    """A tensor on the array's memory, prepared for `on_device`."""
+    with torch.inference_mode(False):  # Backward may save it.
+        tensor = torch.from_numpy(array)
+        vars(tensor)["copies"] = _Copies(tensor.detach())
     return tensor
 
 

@@ -18,6 +18,7 @@ from moefuse._sparse.checks import (
     checked_shape,
     coords_of_bsr,
 )
+from moefuse._sparse.columns import ColumnSums
 from moefuse._sparse.constants import as_constant, on_device
 
 
@@ -29,6 +30,8 @@ class BlockSparseLayout:
         block_size: b, which is 8, 16, 32, 64 or 128.
         z_order: stores the blocks in Morton order, with c in the even bits; otherwise by k and then c.
     """
+
+    __module__ = "moefuse"  # the path that pickles store
 
     def __init__(self, mask: Tensor | ArrayLike, block_size: int, z_order: bool = True) -> None:
         block_size = checked_block_size(block_size)
@@ -49,10 +52,8 @@ class BlockSparseLayout:
         tables = native().plan_blocks(coords, block_size, in_features, out_features)
         self._sizes = (in_features, out_features, len(coords), block_size)
         self._key = np.concatenate([[in_features, out_features, block_size], coords.ravel()]).astype("<i8").tobytes()
-        depths = _earlier_equals(coords[:, 1])
-        self._tallest_column = int(depths.max(initial=0)) + 1
-        with torch.inference_mode(False):  # Backward may save them.
-            self._tables, self._coords, self._depths = map(as_constant, map(torch.from_numpy, (tables, coords, depths)))
+        self._tables, self._coords = as_constant(tables), as_constant(coords)
+        self._columns = ColumnSums(coords[:, 1], out_features // block_size)
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -163,14 +164,17 @@ class BlockSparseLayout:
         check_shape("gate", gate, "[blocks]", (self.blocks,))
         kept = (gate != 0).cpu()
         layout = self.from_coords(self._coords[kept], self.shape, self.block_size)
-        return layout, (gate[kept].to(w.device)[:, None, None] * w[kept]).to(w.dtype)
+        exact = gate[kept].to(w.device)[:, None, None] * w[kept]
+        folded = exact.to(w.dtype)
+        if not w.is_meta and (folded.isinf() & exact.isfinite()).any():
+            raise ValueError(f"gate · w is past the range of {w.dtype}: cast the weight to a wider type first")
+        return layout, folded
 
     def l2_norms(self, w: Tensor, eps: float = 1e-12) -> Tensor:
         """[K], at least float32: sqrt(max(Σ w², eps)) over each output feature's column of the dense weight."""
         self._check_w(w)
         squares = w.to(torch.promote_types(w.dtype, torch.float32)).square().sum(1)
-        stacks = squares.new_zeros(self._stacks_shape()).index_put(self._places_in_stacks(w), squares)
-        return stacks.sum(0).flatten().clamp(min=eps).sqrt()
+        return self._columns.sum(squares).flatten().clamp(min=eps).sqrt()
 
     def l2_normalize(self, w: Tensor, gain: Tensor | None = None, eps: float = 1e-12) -> Tensor:
         """Scales each output feature's weights to the length `gain` [K], or 1. It is differentiable."""
@@ -178,16 +182,7 @@ class BlockSparseLayout:
         if gain is not None:
             check_shape("gain", gain, "[K]", self.shape[1:])
             scales = scales * gain
-        stacks = scales.view(self.grid[1], self.block_size).expand(self._stacks_shape())
-        return (w * stacks[self._places_in_stacks(w)].unsqueeze(1)).to(w.dtype)
-
-    # A sum over a block column goes through a stack in which each block has a place of its own. To add straight into
-    # the column's total would leave the order of the terms, and so the last bits, to chance.
-    def _stacks_shape(self) -> tuple[int, int, int]:
-        return self._tallest_column, self.grid[1], self.block_size
-
-    def _places_in_stacks(self, beside: Tensor) -> tuple[Tensor, Tensor]:
-        return on_device(self._depths, beside.device), self._places(beside)[1]
+        return (w * self._columns.spread(scales.view(self.grid[1], self.block_size)).unsqueeze(1)).to(w.dtype)
 
     def _places(self, beside: Tensor) -> tuple[Tensor, ...]:
         return on_device(self._coords, beside.device).unbind(1)
@@ -210,14 +205,6 @@ class BlockSparseLayout:
 
     def __repr__(self) -> str:
         return f"BlockSparseLayout(shape={self.shape}, block_size={self.block_size}, blocks={self.blocks})"
-
-
-def _earlier_equals(values: NDArray[np.int64]) -> NDArray[np.int64]:
-    """How many times each value has come before."""
-    order = np.argsort(values, kind="stable")
-    counts = np.empty_like(order)
-    counts[order] = np.arange(len(order)) - np.searchsorted(values[order], values[order])
-    return counts
 
 
 def _morton_codes(coords: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -29,22 +29,26 @@ def largest_blocks(dense: Tensor, block_size: int, density: float) -> BlockSpars
     return BlockSparseLayout(ranks.view(norms.shape) < round(density * len(ranks)), size)
 
 
-def require_resizable(parameters: Iterable[Tensor]) -> None:
-    for parameter in parameters:
-        if type(parameter) is not torch.nn.Parameter:
-            raise RuntimeError(
-                f"only plain parameters can take another layout, but this layer has a {type(parameter).__name__}. "
-                "Prune or load it before it is sharded or parametrised."
-            )
+def require_resizable(layer: torch.nn.Module, parameters: Iterable[Tensor]) -> None:
+    owners = [f"has a {type(each).__name__}" for each in parameters if type(each) is not torch.nn.Parameter]
+    if getattr(layer, "_is_fsdp_managed_module", False):  # While they are gathered, its parameters look plain.
+        owners.append("is under FSDP")
+    if owners:
+        raise RuntimeError(
+            f"only plain parameters can change their number or size of blocks, but this layer {owners[0]}. "
+            "Prune or load it before it is sharded or parametrised, or build it with the stored layout."
+        )
 
 
 def refill(parameter: Tensor, values: Tensor) -> None:
-    """Gives the parameter values of another shape. It stays the object that optimizers know, and loses its gradient."""
+    """Gives the parameter new memory, of any shape. Optimizers still know it, and it loses its gradient."""
     parameter.grad = None
-    # While an old loss lives, autograd holds gradients to the old shape. Only a change of type makes it forget.
-    other_type = torch.float32 if values.dtype == torch.float64 else torch.float64
     with torch.inference_mode(parameter.is_inference()):
-        parameter.data = values.new_empty(0, dtype=other_type)
+        if values.shape != parameter.shape:
+            # While an old loss lives, autograd holds gradients to the old shape. Only a change of type makes it forget.
+            parameter.data = values.new_empty(
+                0, dtype=torch.float32 if values.dtype == torch.float64 else torch.float64
+            )
         parameter.data = values if values.is_inference() == parameter.is_inference() else values.clone()
     torch.autograd.graph.increment_version(parameter)
 

@@ -3,7 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from moefuse._sparse.layout import BlockSparseLayout
@@ -17,9 +19,9 @@ def parameter_shapes(layout: BlockSparseLayout) -> dict[str, tuple[int, ...]]:
     return {"weight": layout.w_shape, "bias": layout.shape[1:], "gate": (layout.blocks,), "gain": layout.shape[1:]}
 
 
-def stored_layout(layout: BlockSparseLayout, prefix: str) -> dict[str, Tensor]:
+def stored_layout(layout: BlockSparseLayout) -> dict[str, NDArray[np.int64]]:
     values = FORMAT_VERSION, layout.shape, layout.block_size, layout._coords.numpy(), layout.checksum
-    return {prefix + key: torch.tensor(value, device="cpu") for key, value in zip(LAYOUT_KEYS, values, strict=True)}
+    return {key: np.array(value, np.int64) for key, value in zip(LAYOUT_KEYS, values, strict=True)}
 
 
 def read_layout(state: Mapping[str, Any], prefix: str) -> BlockSparseLayout:

@@ -11,6 +11,7 @@ from moefuse._sparse import state as stored
 from moefuse._sparse.checks import check_shape
 from moefuse._sparse.initialization import INITIALISERS, default_bias_, sharded_like
 from moefuse._sparse.layout import BlockSparseLayout
+from moefuse._sparse.loaders import ABSENT, LayoutKeys, LentLayout
 from moefuse._sparse.matmul import block_sparse_matmul, check_layout
 from moefuse._sparse.pruning import keep_blocks, largest_blocks, refill, require_resizable
 
@@ -59,6 +60,7 @@ class BlockSparseLinear(torch.nn.Module):
             values = torch.empty(shape, device=device, dtype=_gate_type(dtype) if name == "gate" else dtype)
             self.register_parameter(name, Parameter(values) if wanted[name] else None)
         self.layout = layout
+        self._layout_keys, self._lent = LayoutKeys(), LentLayout()
         self.reset_parameters()
 
     @torch.no_grad()
@@ -158,7 +160,8 @@ class BlockSparseLinear(torch.nn.Module):
             raise ValueError("prune_ needs gates, but this layer was made with gated=False")
         if not threshold >= 0:
             raise ValueError(f"threshold must not be negative, but is {threshold}")
-        require_resizable([self.weight, self.gate])
+        self._lent.require_intact()
+        require_resizable(self, [self.weight, self.gate])
         kept = ~(self.gate.abs() <= threshold)
         if kept.all():
             return self
@@ -178,6 +181,7 @@ class BlockSparseLinear(torch.nn.Module):
         )
 
     def _normalized(self) -> Tensor:
+        self._lent.require_intact()
         return self.weight if self.gain is None else self.layout.l2_normalize(self.weight, self.gain)
 
     def _folded(self) -> tuple[BlockSparseLayout, Tensor]:
@@ -196,37 +200,62 @@ class BlockSparseLinear(torch.nn.Module):
         super()._apply(convert, recurse)
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the private classes, so that no pickle names them."""
+        self._lent.require_intact()
+        state = {name: value for name, value in super().__getstate__().items() if name != "_lent"}
+        return state | {"_modules": {name: child for name, child in self._modules.items() if name != "_layout_keys"}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._layout_keys, self._lent = LayoutKeys(), LentLayout()
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """Tells torch.distributed.checkpoint that this child's name is no part of any key."""
+        return {"": "_layout_keys"}
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._lent.require_intact()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(stored.stored_layout(self.layout, prefix))
+        destination.update(self._lent.lend(self.layout, prefix))
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
+        # For a key that its state dict lacks, set_model_state_dict passes on ABSENT, or the layer's own parameter.
+        state = {key: value for key, value in state.items() if value is not ABSENT}
         layout_keys = [prefix + key for key in stored.LAYOUT_KEYS]
-        if any(key in state for key in (prefix + "weight", *layout_keys)):
-            self._make_room_for(state, prefix)
+        if any(key in state for key in layout_keys) or state.get(prefix + "weight", self.weight) is not self.weight:
+            self._take_layout(state, prefix)
         else:
             missing.extend(layout_keys)
         parameters = {key: value for key, value in state.items() if key not in layout_keys}
+        if isinstance(gate := parameters.get(prefix + "gate"), Tensor):  # With assign=True its type would stay.
+            parameters[prefix + "gate"] = gate.to(_gate_type(gate.dtype))
         super()._load_from_state_dict(parameters, prefix, metadata, strict, missing, *rest)
 
-    def _make_room_for(self, state: Mapping[str, Any], prefix: str) -> None:
+    def _take_layout(self, state: Mapping[str, Any], prefix: str) -> None:
         """Takes the state's layout, after all checks. An equal layout is kept, and with it any captured graph."""
         layout = stored.read_layout(state, prefix)
         if layout.shape != self.layout.shape:
             raise RuntimeError(f"{prefix}layout.shape is {layout.shape}, but this layer's is {self.layout.shape}")
+        by_blocks = {name: tensor for name in ("weight", "gate") if (tensor := getattr(self, name)) is not None}
+        if layout.w_shape != self.layout.w_shape:
+            require_resizable(self, by_blocks.values())
         own = [name for name, _ in self.named_parameters(recurse=False, remove_duplicate=False)]
         stored.check_parameters(state, prefix, layout, own)
         if not self.weight.is_meta and any(state[prefix + name].is_meta for name in own):
             raise RuntimeError(f"{prefix}weight and the other parameters must have values, but are on the meta device")
-        if layout == self.layout:
-            return
-        resized = {name: tensor for name in ("weight", "gate") if (tensor := getattr(self, name)) is not None}
-        require_resizable(resized.values())
-        for name, parameter in resized.items():
-            refill(parameter, parameter.new_empty(state[prefix + name].shape))
-        self.layout = layout
+
+        if layout != self.layout or self._lent.is_overwritten():
+            # Shards are left alone: loaders fill those in place.
+            plain = {name: tensor for name, tensor in by_blocks.items() if type(tensor) is Parameter}
+            if lacking := [name for name, parameter in plain.items() if state[prefix + name] is parameter]:
+                raise RuntimeError(f"the state dict has another layout, but lacks {prefix}{lacking[0]} for it")
+            for name, parameter in plain.items():  # In new memory, so that earlier state dicts stay true.
+                refill(parameter, parameter.new_empty(state[prefix + name].shape))
+            self.layout = layout
+            self._lent.forget()
 
 
 def _gate_type(dtype: torch.dtype) -> torch.dtype:
