@@ -68,6 +68,24 @@ def test_a_broadcast_may_leave_the_layer_out_but_not_a_part_of_it(device):
     assert_identical(dict(model.state_dict()), dict(want))
 
 
+@two_ranks
+@pytest.mark.parametrize("change", ["pruning", "loading"])
+@on_every_rank
+def test_replicas_cannot_drift_after_the_number_of_blocks_has_changed(device, change):
+    layer, x = random_layer(device, bias=False), torch.randn(2, 5, 64)
+    old = DistributedDataParallel(layer)
+    if change == "pruning":
+        layer.prune_()
+    else:
+        layer.load_state_dict(random_layer(device, MASKS["more blocks"], bias=False).state_dict())
+    with raises_naming("DistributedDataParallel", "again"):
+        old(x)
+    (want,) = torch.autograd.grad(layer(x).square().mean(), layer.weight)
+    new = DistributedDataParallel(layer)
+    new(x[dist.get_rank()]).square().mean().backward()
+    assert_close(layer.weight.grad, want, 1e-5)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_weights_read_in_place_never_meet_another_layout(device, compiled, tmp_path):
     torch.compiler.reset()

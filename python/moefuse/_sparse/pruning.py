@@ -1,9 +1,11 @@
 """Choosing a layer's blocks, and changing their number under a live parameter."""
 
+import gc
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from moefuse._sparse.checks import checked_block_size
 from moefuse._sparse.layout import BlockSparseLayout
@@ -37,6 +39,27 @@ def require_resizable(layer: torch.nn.Module, parameters: Iterable[Tensor]) -> N
         raise RuntimeError(
             f"only plain parameters can change their number or size of blocks, but this layer {owners[0]}. "
             "Prune or load it before it is sharded or parametrised, or build it with the stored layout."
+        )
+
+
+def retire_wrappers(parameter: Tensor) -> None:
+    """Stops training through each DistributedDataParallel around a parameter whose shape has changed.
+
+    Such a wrapper no longer hears of its gradient, and the ranks would drift apart. Nothing leads from a module to its
+    wrappers, so they are looked for among the instances of their class.
+    """
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    for each in gc.get_referrers(DistributedDataParallel, *DistributedDataParallel.__subclasses__()):
+        if isinstance(each, DistributedDataParallel) and any(own is parameter for own in each.parameters()):
+            each.register_forward_pre_hook(_refuse_training)
+
+
+def _refuse_training(*_call: object) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "a block-sparse layer has changed its number or size of blocks, by pruning or loading, since this "
+            "DistributedDataParallel was made. Wrap the model again."
         )
 
 

@@ -13,7 +13,7 @@ from moefuse._sparse.initialization import INITIALISERS, default_bias_, sharded_
 from moefuse._sparse.layout import BlockSparseLayout
 from moefuse._sparse.loaders import ABSENT, LayoutKeys, LentLayout
 from moefuse._sparse.matmul import block_sparse_matmul, check_layout
-from moefuse._sparse.pruning import keep_blocks, largest_blocks, refill, require_resizable
+from moefuse._sparse.pruning import keep_blocks, largest_blocks, refill, require_resizable, retire_wrappers
 
 
 class BlockSparseLinear(torch.nn.Module):
@@ -168,6 +168,7 @@ class BlockSparseLinear(torch.nn.Module):
         layout = self.layout.from_coords(self.layout._coords[kept.cpu()], self.layout.shape, self.layout.block_size)
         rescale = 1.0 if self.gain is None else layout.l2_norms(self.weight[kept]) / self.layout.l2_norms(self.weight)
         keep_blocks([self.weight, self.gate], kept, optimizer)
+        retire_wrappers(self.weight)
         if self.gain is not None:
             self.gain.mul_(rescale)
         self.layout = layout
@@ -240,7 +241,7 @@ class BlockSparseLinear(torch.nn.Module):
         if layout.shape != self.layout.shape:
             raise RuntimeError(f"{prefix}layout.shape is {layout.shape}, but this layer's is {self.layout.shape}")
         by_blocks = {name: tensor for name in ("weight", "gate") if (tensor := getattr(self, name)) is not None}
-        if layout.w_shape != self.layout.w_shape:
+        if is_resized := layout.w_shape != self.layout.w_shape:
             require_resizable(self, by_blocks.values())
         own = [name for name, _ in self.named_parameters(recurse=False, remove_duplicate=False)]
         stored.check_parameters(state, prefix, layout, own)
@@ -256,6 +257,8 @@ class BlockSparseLinear(torch.nn.Module):
                 refill(parameter, parameter.new_empty(state[prefix + name].shape))
             self.layout = layout
             self._lent.forget()
+        if is_resized:
+            retire_wrappers(self.weight)
 
 
 def _gate_type(dtype: torch.dtype) -> torch.dtype:
