@@ -44,6 +44,15 @@ def test_every_contender_is_right_and_timed(run, suite, cases):
             assert record.get("ms", 0) > 0 or (name in ("transformers", "liger", "sonic") and record["skipped"])
 
 
+def test_the_exchange_is_right_on_the_stand_in_link(run):
+    status, results = run("exchange")
+    assert status == 0
+    for record in results["toy"].values():
+        assert 0 < record["error"] < 2e-2 and record["ms"] > 0
+    assert results["toy"]["moefuse"]["link_ms"] == pytest.approx(results["toy"]["one-part"]["link_ms"])
+    assert "hidden" in results["toy"]["moefuse"]
+
+
 @pytest.mark.parametrize("suite", ["lora", "model"])
 def test_the_suites_on_transformers_modules(run, suite):
     pytest.importorskip("peft")

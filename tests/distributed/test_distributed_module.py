@@ -1,6 +1,7 @@
 """`ExpertParallel`: what it keeps, how it is called, and what it refuses."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -8,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moefuse
-from moefuse.distributed import ExpertParallel
-from moefuse.lora import LoraExperts, add_adapters, save_adapters
+from moefuse.distributed import EXCHANGE_OPERATORS, ExpertParallel
+from moefuse.lora import add_adapters, save_adapters
 from moefuse.nn import MoE, QuantizedExperts
 from ranks import cpu_worlds, on_every_rank, two_ranks
 from support_compare import raises_naming
@@ -87,6 +88,68 @@ def test_a_compiled_model_runs_the_exchange_eagerly(device):
         assert_same(layer.get_parameter(name).grad, parameter.grad, 1e-5, name)
 
 
+def all_to_alls(run):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run()
+    return sum(event.name == "c10d::alltoall_base_" for event in profile.events())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@cpu_worlds
+@on_every_rank
+def test_a_selective_checkpoint_keeps_the_exchange_and_compiles_whole(device, compiled):
+    torch.compiler.reset()
+    single = MoE(HIDDEN, INNER, EXPERTS, TOP_K, bias_rate=0.1, balance_coefficient=0.5)
+    layer = ExpertParallel(copy.deepcopy(single), mesh_of(dist.get_world_size() // 2, 2))
+    keep = functools.partial(create_selective_checkpoint_contexts, EXCHANGE_OPERATORS)
+
+    def call(x):
+        return checkpoint(lambda x: layer(x).square().sum(), x, use_reentrant=False, context_fn=keep)
+
+    call = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager") if compiled else call
+    for sizes in [20, 9, 13, 5], [7, 30, 2, 11]:
+        batches = [torch.randn(size, HIDDEN, requires_grad=True) for size in sizes[: dist.get_world_size()]]
+        x = batches[dist.get_rank()].detach().requires_grad_()
+        call(x).backward()
+        sum(single(batch).square().sum() for batch in batches).backward()
+        assert_same(x.grad, batches[dist.get_rank()].grad, 1e-5, "dx")
+    assert_same(layer.experts.down_proj.grad, single.experts.down_proj.grad / len(batches), 1e-5, "down_proj")
+    assert all_to_alls(lambda: call(x).backward()) == 8
+
+
+@cpu_worlds
+@on_every_rank
+def test_new_weights_differ_from_shard_to_shard_and_agree_between_copies(device):
+    ranks = dist.get_world_size()
+    layer = ExpertParallel(MoE(HIDDEN, INNER, EXPERTS, TOP_K, bias=True, device="meta"), mesh_of(ranks // 2, 2))
+    layer.to_empty(device=device)
+    for seed in 1, dist.get_rank():
+        torch.manual_seed(seed)
+        layer.reset_parameters()
+        for stack in layer.experts.parameters():
+            shards = [torch.empty_like(stack.to_local()) for _ in range(ranks)]
+            dist.all_gather(shards, stack.to_local().detach())
+            assert len(torch.cat(shards).unique(dim=0)) == EXPERTS
+
+
+@pytest.mark.parametrize("local", [False, True])
+@cpu_worlds
+@on_every_rank
+def test_main_grad_gets_the_mean_gradient(device, local):
+    single, ranks = MoE(HIDDEN, INNER, EXPERTS, TOP_K), dist.get_world_size()
+    layer, x = ExpertParallel(copy.deepcopy(single), mesh_of(ranks // 2, 2)), torch.randn(ranks, 9, HIDDEN)
+    layer.experts.accumulate_into_main_grad = True
+    with raises_naming("gate_up.main_grad"):
+        layer(x)
+    buffers = {name: torch.ones_like(weight) for name, weight in layer.experts.named_parameters()}
+    for name, weight in layer.experts.named_parameters():
+        weight.main_grad = buffers[name].to_local() if local else buffers[name]
+    (layer(x[dist.get_rank()]).square().sum() + single(x).square().sum() / ranks).backward()
+    for name, weight in single.experts.named_parameters():
+        assert_same(buffers[name] - 1, weight.grad, 1e-4, name)
+        assert layer.experts.get_parameter(name).grad is None
+
+
 @on_every_rank
 def test_a_wrong_layer_or_input_raises_on_every_rank(device):
     def moe(**changes):
@@ -141,17 +204,12 @@ def test_a_recomputation_that_ends_ahead_of_the_exchange_is_no_failure(device):
 @two_ranks
 @on_every_rank
 def test_what_cannot_be_sharded_is_refused_by_name(device):
-    moe, x = MoE(32, 32, EXPERTS, TOP_K), torch.randn(5, 32)
-    layer = ExpertParallel(copy.deepcopy(moe))
+    moe = MoE(32, 32, EXPERTS, TOP_K)
+    with raises_naming("ascend"):
+        ExpertParallel(moe, DeviceMesh(device, [1, 0]))
     moe.experts = QuantizedExperts.from_float(moe.experts, 8)
     with raises_naming("QuantizedExperts"):
         ExpertParallel(moe)
-    layer.experts.accumulate_into_main_grad = True
-    with raises_naming("accumulate_into_main_grad", "DTensor"):
-        layer(x)
-    layer.experts = LoraExperts(layer.experts, rank=4)
-    with raises_naming("adapters before sharding"):
-        layer(x)
 
 
 @two_ranks

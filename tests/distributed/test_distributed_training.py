@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 
 import pytest
 import torch
@@ -20,7 +19,7 @@ from moefuse.distributed import ExpertParallel, clip_grad_norm_, data_parallel, 
 from moefuse.lora import add_adapters
 from moefuse.nn import MoE
 from ranks import PATIENCE, cpu_worlds, on_every_rank, two_ranks
-from support_compare import TOLERANCE
+from support_compare import TOLERANCE, raises_naming
 from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, mesh_of
 
 
@@ -68,6 +67,15 @@ def experts_with_replicas(model):
     return data_parallel(expert_parallel(model, mesh_of(dist.get_world_size() // 2, 2)))
 
 
+def experts_with_copies_outside_their_mesh(model):
+    return data_parallel(expert_parallel(model, mesh_of(2, dist.get_world_size() // 2)["ep"]))
+
+
+def experts_ignored_by_fsdp(model):
+    layers = expert_parallel(model).layers
+    return fsdp(model, ignored_params={each for layer in layers for each in layer.experts.parameters()})
+
+
 def experts_with_fsdp(model, **options):
     mesh = mesh_of(dist.get_world_size() // 2, 2)
     for layer in expert_parallel(model, mesh["ep"]).layers:
@@ -76,11 +84,11 @@ def experts_with_fsdp(model, **options):
 
 
 class Trainer:
-    def __init__(self, model, spread=None):
+    def __init__(self, model, spread=None, kind="foreach"):
         self.model, self.is_spread = model, spread is not None
         self.call = spread(model) if spread else model
         # `foreach` is the default on GPUs. The large eps keeps Adam from magnifying rounding errors.
-        self.optimizer = torch.optim.AdamW(parameter_groups(model), lr=0.02, eps=1e-3, foreach=True)
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, eps=1e-3, **{kind: True})
 
     def step(self, batches):
         """Trains on this rank's batch or, as the single process, on all. Returns what there is to compare."""
@@ -95,7 +103,7 @@ class Trainer:
             out = out.split([len(batch) for batch in batches])[dist.get_rank()]
         self.optimizer.step()
         for layer in self.model.layers:
-            layer.router.update_bias(dist.group.WORLD if self.is_spread else None)
+            layer.router.update_bias()
         gradients = {f"gradient of {name}": each.grad for name, each in self.model.named_parameters()}
         return {"norm": norm} | ({"out": out} if len(out) else {}) | gradients | self.model.state_dict()
 
@@ -115,9 +123,9 @@ def check_steps(spread, single, steps, device):
             assert_same(got[name], want[name], 2e-5, f"{name} at step {step}")
 
 
-def check_training(device, spread):
+def check_training(device, spread, kind="foreach"):
     model = Model(device)
-    check_steps(Trainer(copy.deepcopy(model), spread), Trainer(model), range(3), device)
+    check_steps(Trainer(copy.deepcopy(model), spread, kind), Trainer(model), range(3), device)
 
 
 def check_gradients(model, call, single, run):
@@ -137,10 +145,66 @@ def test_three_steps_on_a_group(device, spread):
 
 
 @cpu_worlds
-@pytest.mark.parametrize("spread", [fsdp, experts_with_replicas, experts_with_fsdp])
+@pytest.mark.parametrize(
+    "spread",
+    [fsdp, experts_with_replicas, experts_with_copies_outside_their_mesh, experts_ignored_by_fsdp, experts_with_fsdp],
+)
 @on_every_rank
 def test_three_steps_on_a_mesh(device, spread):
     check_training(device, spread)
+
+
+@on_every_rank
+def test_three_steps_of_a_fused_optimiser(device):
+    check_training(device, experts_with_ddp, "fused")
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+@on_every_rank
+def test_an_overflow_in_one_shard_skips_the_step_everywhere(device, kind):
+    model = Model(device)
+    call, scaler = experts_with_ddp(model), torch.amp.GradScaler(device, 4.0)
+    optimizer = torch.optim.SGD(parameter_groups(model), lr=0.1, momentum=0.5, **{kind: True})
+    for overflows in False, True:
+        before = [each.detach().clone() for each in model.parameters()]
+        scaler.scale(call(torch.randn(9, HIDDEN, device=device)).square().mean()).backward()
+        if overflows and dist.get_rank() == 1:
+            model.layers[1].experts.down_proj.grad.to_local()[0, 0, 0] = torch.inf
+        scaler.step(optimizer)
+        scaler.update()
+        assert {torch.equal(*pair) for pair in zip(before, model.parameters(), strict=True)} == {overflows}
+    assert scaler.get_scale() == 2
+
+
+@pytest.mark.parametrize(
+    ("spread", "experts_are_told"),
+    [(experts_ignored_by_fsdp, False), (experts_with_fsdp, False), (experts_with_fsdp, True)],
+)
+@cpu_worlds
+@on_every_rank
+def test_the_experts_follow_fsdp_in_summing_gradients(device, spread, experts_are_told):
+    single, x = Model(device), torch.randn(dist.get_world_size(), 9, HIDDEN)
+    model = spread(copy.deepcopy(single))
+    for unit in model, *model.layers, *[layer.experts for layer in model.layers if experts_are_told]:
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+    (model(x[dist.get_rank()]).square().sum() + single(x).square().sum()).backward()
+    for got, (name, want) in zip(model.parameters(), single.named_parameters(), strict=True):
+        assert_same(got.grad, want.grad, 2e-5, name)
+
+
+@cpu_worlds
+@on_every_rank
+def test_a_pipelines_stages_balance_their_own_routers(device):
+    mesh, x = mesh_of(2, dist.get_world_size() // 2), torch.randn(2, dist.get_world_size() // 2, 30, HIDDEN)
+    stage, replica = mesh.get_coordinate()
+    single = MoE(HIDDEN, INNER, EXPERTS, TOP_K, bias_rate=0.1)
+    wrapped = DistributedDataParallel(copy.deepcopy(single), process_group=mesh.get_group("ep"))
+    wrapped(x[stage, replica])
+    single(x[stage])
+    for moe in wrapped.module, single:
+        moe.router.update_bias()
+    assert_same(wrapped.module.router.bias, single.router.bias, 0, "bias")
 
 
 @cpu_worlds
@@ -166,6 +230,19 @@ def test_experts_may_be_wrapped_before_they_are_sharded(device):
     check_gradients(spread, experts_with_ddp(spread), single, lambda call, rank: call(x + rank))
 
 
+@cpu_worlds
+@on_every_rank
+def test_adapters_may_be_added_after_sharding(device):
+    single, x = Model(device), torch.randn(9, HIDDEN)
+    spread = expert_parallel(copy.deepcopy(single), mesh_of(dist.get_world_size() // 2, 2))
+    for model in single, spread:
+        torch.manual_seed(1)
+        add_adapters(model, rank=4, alpha=8)
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            torch.nn.init.normal_(parameter, std=0.2)
+    check_gradients(spread, data_parallel(spread), single, lambda call, rank: call(x + rank))
+
+
 class Branching(Model):
     def __init__(self, device):
         super().__init__(device)
@@ -182,6 +259,13 @@ def test_ranks_may_use_different_parameters(device):
     call = data_parallel(spread, find_unused_parameters=True, bucket_cap_mb=0.001)
     check_gradients(spread, call, single, lambda call, rank: call(x + rank, rank == 0))
     assert call.process_group._get_backend(torch.device(device)).options._timeout == PATIENCE
+
+    out, orders = call(x.requires_grad_(), dist.get_rank() == 0), [None] * dist.get_world_size()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out.sum().backward()
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    dist.all_gather_object(orders, [event.name for event in events if event.name.startswith("c10d::")])
+    assert len(set(orders[0])) == 2 and all(order == orders[0] for order in orders)
 
 
 class OwnWeights(torch.nn.Module):
@@ -209,16 +293,24 @@ def test_data_parallel_leaves_out_the_models_own_sharded_weights(device, wrapped
 
 @cpu_worlds
 @on_every_rank
-def test_copies_of_the_experts_that_nothing_would_average_are_announced_unless_frozen(device):
-    single, x = Model(device), torch.randn(9, HIDDEN)
-    spread = expert_parallel(copy.deepcopy(single), mesh_of(2, dist.get_world_size() // 2)["ep"])
-    with pytest.warns(UserWarning, match="gate_up_proj.*drift"):
-        data_parallel(spread)
-    for layer in *spread.layers, *single.layers:
-        layer.experts.requires_grad_(False)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*drift")
-        check_gradients(spread, data_parallel(spread), single, lambda call, rank: call(x + rank))
+def test_copies_that_nothing_would_average_are_refused(device):
+    mesh = mesh_of(2, dist.get_world_size() // 2)
+    with raises_naming("routers", "drift"):
+        data_parallel(expert_parallel(Model(device)), process_group=mesh.get_group("ep"))
+    model = expert_parallel(Model(device), mesh["ep"])
+    fsdp(model, ignored_params={each for layer in model.layers for each in layer.experts.parameters()})
+    with raises_naming("nothing averages", "2-D mesh"):
+        model(torch.randn(9, HIDDEN)).sum().backward()
+
+
+@two_ranks
+@on_every_rank
+def test_fsdp_leaves_the_routing_weights_wide(device):
+    options = {"mesh": mesh_of(2), "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+    outer, x = MoE(HIDDEN, INNER, EXPERTS, TOP_K, shared_intermediate_size=8), torch.randn(9, HIDDEN)
+    nested = copy.deepcopy(outer)
+    fully_shard(nested.experts, **options)
+    assert torch.equal(*(fully_shard(moe, **options)(x) for moe in (outer, nested)))
 
 
 @cpu_worlds
@@ -227,7 +319,7 @@ def test_fsdp_in_mixed_precision(device):
     model = Model(device)
     for layer in model.layers:  # So that rounding cannot change the choice.
         layer.router.bias.copy_(torch.tensor([9, 0, 0, 0, 0, 9, 0, 9]))
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     spread = Trainer(copy.deepcopy(model), functools.partial(experts_with_fsdp, mp_policy=policy))
     batches = batches_of(0, device)
     got, want = spread.step([batch.bfloat16() for batch in batches]), Trainer(model).step(batches)

@@ -9,7 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from moefuse.distributed import _layer
+from moefuse.distributed._exchange import PARTS, Link
 from ranks import cpu_worlds, on_every_rank
 from support import experts_case, reordered
 from support_compare import TOLERANCE, assert_close, assert_identical, assert_zero, raises_naming
@@ -57,9 +60,9 @@ def check_outcome(got, case, tolerance):
 def messages():
     """The tensors that this rank sends by all-to-all, each with its numbers of rows by rank, less the handshake."""
     sent = []
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+    with mock.patch.object(Link, "start", autospec=True, side_effect=Link.start) as spy:
         yield sent
-    sent += [(call.args[1], call.args[3]) for call in spy.call_args_list if len(call.args) > 2]
+    sent += [call.args[1:3] for call in spy.call_args_list]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -71,6 +74,39 @@ def test_sharded_weights_give_the_references_outcome(device, routing, dtype):
     check_outcome(got, case, case.tolerance)
     again = own_part(case).run()
     assert_identical(*({name: each[name] for name in PER_TOKEN if name in each} for each in (got, again)))
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@on_every_rank
+def test_all_ranks_send_in_parts_if_one_has_much_work(device, routing):
+    case = whole_case(device, routing=routing, extras=True)
+    with messages() as sent, mock.patch.object(_layer, "WORK_FOR_PARTS", 10**9 if is_last() else 0):
+        check_outcome(own_part(case).run(), case, case.tolerance)
+    assert len(sent) == 7 * PARTS
+
+
+@on_every_rank
+def test_rows_are_under_way_while_each_part_computes_forward_and_backward(device):
+    case = own_part(whole_case(device)).training("x", "expert_weights", "down")
+    with mock.patch.object(_layer, "WORK_FOR_PARTS", 0), Schedule() as schedule:
+        case.forward().backward(case.grad)
+    assert len(schedule.under_way_at_layer) == 2 * PARTS and min(schedule.under_way_at_layer) > 0
+    assert schedule.under_way == 0
+
+
+class Schedule(TorchDispatchMode):
+    """Counts the all-to-alls that have been started and not waited for."""
+
+    def __init__(self):
+        super().__init__()
+        self.under_way, self.under_way_at_layer = 0, []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.name()
+        self.under_way += name.endswith("all_to_all_single") - name.endswith("wait_tensor")
+        if name.startswith("moefuse::_experts"):
+            self.under_way_at_layer.append(self.under_way)
+        return operator(*args, **kwargs or {})
 
 
 @on_every_rank
@@ -172,8 +208,7 @@ def test_weights_that_are_not_evenly_sharded_by_expert_are_refused(device):
 
 @cpu_worlds
 @on_every_rank
-def test_a_mesh_whose_ranks_descend_is_announced(device):
+def test_a_mesh_whose_ranks_descend_is_refused(device):
     mesh, case = DeviceMesh(device, list(reversed(range(dist.get_world_size())))), whole_case(device)
-    with pytest.warns(UserWarning, match="ascend"):
-        got = case.map(lambda each: distribute_tensor(each, mesh, [Shard(0)]), "gate_up", "down").forward()
-    assert_same(got, case.exact()["result"], case.tolerance, "result")
+    with raises_naming("ascend"):
+        case.map(lambda each: distribute_tensor(each, mesh, [Shard(0)]), "gate_up", "down").forward()

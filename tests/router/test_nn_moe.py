@@ -54,7 +54,7 @@ def test_the_layer_is_its_definition(device):
         gate, up = F.linear(x, exact.shared_expert.gate_up_proj[0]).chunk(2, -1)
         shared = F.linear(F.silu(gate) * up, exact.shared_expert.down_proj[0])
         out = reference.moe_experts(x, ids, weights, exact.experts.gate_up_proj, exact.experts.down_proj)
-        return out + shared, reference.balance_loss(logits, ids) + reference.z_loss(logits)
+        return out + shared, reference.balance_loss(logits, ids, score="sigmoid") + reference.z_loss(logits)
 
     assert_all_close(step(moe, x), step(exact, x.double(), whole=definition))
 
@@ -89,11 +89,66 @@ def test_checkpointing_does_not_count_twice(device, reentrant, compiled):
     assert torch.equal(moe.router.load, 2 * moe.router.counts())
 
 
-def test_the_losses_train_through_a_checkpoint_or_say_that_they_do_not(device):
+def test_the_losses_train_through_a_checkpoint_or_raise(device):
     moe, (x, mask) = make(device), batch(device)
-    assert_identical(step(moe, x, mask, partial(checkpoint, moe, use_reentrant=False)), step(moe, x, mask))
-    checkpoint(moe, x.requires_grad_(), use_reentrant=True)
-    with pytest.warns(UserWarning, match="use_reentrant=False"):
+    want, checkpointed = step(moe, x, mask), partial(checkpoint, moe, use_reentrant=False)
+    assert_identical(step(moe, x, mask, checkpointed), want)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, mask: checkpointed(x, mask), fullgraph=True, backend="aot_eager")
+    moe.router.load.zero_()
+    assert_all_close(step(moe, x, mask, compiled), want)
+    assert torch.equal(moe.router.load, moe.router.counts())
+
+    checkpoint(moe, x.requires_grad_(), mask, use_reentrant=True)
+    for loss in moe.router.balance_loss, moe.router.z_loss:
+        with raises_naming("no gradient", "balance_coefficient"):
+            loss()
+    with torch.no_grad():
+        assert_close(moe.router.balance_loss() + moe.router.z_loss(), want["loss"], 1e-6)
+
+
+CALLERS = {
+    "plain": lambda moe: moe,
+    "reentrant": lambda moe: partial(checkpoint, moe, use_reentrant=True),
+    "checkpoint": lambda moe: partial(checkpoint, moe, use_reentrant=False),
+    "compiled": lambda moe: torch.compile(
+        lambda *inputs: checkpoint(moe, *inputs, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    ),
+}
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("caller", CALLERS)
+def test_coefficients_act_as_terms_of_the_scaled_loss_in_every_call(device, caller, score):
+    torch.compiler.reset()
+    moe = make(device, score=score, balance_coefficient=3.0, z_coefficient=2.0)
+    by_hand = make(device, score=score)
+    by_hand.load_state_dict(moe.state_dict())
+    call = CALLERS[caller](moe)
+    for scale in 1.0, torch.tensor([0.25], device=device):
+        nn.set_loss_scale(moe, scale)
+        got = want = 0
+        for x, mask in batch(device), batch(device):
+            got += call(x.requires_grad_(), mask).square().mean()
+            want += by_hand(x, mask).square().mean() + 3 * by_hand.router.balance_loss() + 2 * by_hand.router.z_loss()
+        (scale * (got + want)).backward()
+        assert_close(moe.router.weight.grad, by_hand.router.weight.grad, 2e-5)
+
+    for each in moe.eval(), by_hand:
+        each.zero_grad()
+        each(x).square().mean().backward()
+    assert torch.equal(moe.router.weight.grad, by_hand.router.weight.grad)
+
+
+def test_a_graphed_layer_trains_by_its_coefficients_and_refuses_a_loss_from_outside(cuda):
+    moe, (x, _) = make(cuda, balance_coefficient=1.0, dtype=torch.bfloat16), batch(cuda, 100, torch.bfloat16)
+    eager = copy.deepcopy(moe)
+    torch.cuda.make_graphed_callables(moe, (torch.randn_like(x).requires_grad_(),))
+    for each in moe, eager:
+        nn.set_loss_scale(each, 64.0)
+        each(x.requires_grad_()).square().mean().backward()
+    assert torch.equal(moe.router.weight.grad, eager.router.weight.grad)
+    with raises_naming("no gradient", "CUDA graph"):
         moe.router.balance_loss()
 
 
@@ -125,6 +180,36 @@ def test_the_bias_stays_fp32(device, cast):
     assert moe.router.bias.dtype == torch.float32 and torch.equal(moe.router.bias.cpu(), bias)
     x, _ = batch(device, dtype=moe.router.weight.dtype)
     assert moe(x).dtype == x.dtype
+
+
+@pytest.mark.parametrize("narrowed_by", ["assign", "fsdp"])
+def test_a_bias_that_was_narrowed_from_outside_keeps_moving(device, narrowed_by):
+    router = nn.Router(HIDDEN, 2, 1, bias_rate=1e-3, device=device)
+    router.bias.fill_(1.0)
+    if narrowed_by == "assign":
+        router.load_state_dict(router.state_dict() | {"bias": router.bias.bfloat16()}, assign=True)
+    for _ in range(20):
+        if narrowed_by == "fsdp":  # As its `buffer_dtype` does, again after every state dict.
+            router.bias.data = router.bias.bfloat16()
+        router(torch.ones(1, HIDDEN, device=device), expert_ids=torch.zeros(1, 1, device=device).int())
+        router.update_bias()
+    assert router.bias.tolist() == pytest.approx([0.98, 1.02], abs=1e-5)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_layer_first_called_under_inference_mode_trains(device, by_hand):
+    moe, state, (x, _) = make("meta", z_coefficient=0.1), make(device).state_dict(), batch(device)
+    if by_hand:  # As Transformers and FSDP do.
+        moe.experts, moe.shared_expert = make(device).experts, None
+        moe.router.weight, moe.router.bias = torch.nn.Parameter(state["router.weight"]), state["router.bias"].half()
+    else:
+        moe.load_state_dict(state, assign=True)
+    with torch.inference_mode():
+        moe(x)
+    nn.set_loss_scale(moe, 2.0)
+    moe(x).sum().backward()
+    moe.router.update_bias()
+    assert moe.router.weight.grad.any() and moe.router.bias.any()
 
 
 def test_fp32_logits_ignore_autocast(device):
@@ -192,6 +277,8 @@ def test_wrong_use_is_named():
         (["score", "tanh"], lambda: make("cpu", score="tanh")),
         (["bias_rate"], lambda: nn.Router(HIDDEN, 8, 2, bias_rate=-1.0)),
         (["bias_rate"], lambda: nn.Router(HIDDEN, 8, 2).update_bias()),
+        (["z_coefficient", "nan"], lambda: make("cpu", z_coefficient=torch.nan)),
+        (["Router", "Linear"], lambda: nn.set_loss_scale(torch.nn.Linear(1, 1), 2.0)),
         (["last call"], lambda: make("cpu").router.counts()),
         (["x", "32", "31"], lambda: make("cpu")(torch.ones(4, 31))),
         (["mask", "4", "5"], lambda: make("cpu")(torch.ones(4, 32), torch.ones(5).bool())),

@@ -25,6 +25,14 @@ def test_loss_and_gradient(device, name, dtype, tokens, experts):
         assert loss_case(device, name, dtype, tokens, experts, masked=masked).check()["result"].dtype == torch.float32
 
 
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+def test_the_balance_of_sigmoid_scores(device, dtype):
+    case = loss_case(device, "balance_loss", dtype).but(score="sigmoid")
+    want = case.check()
+    case["logits"][~case["mask"]] = torch.nan
+    assert_identical(case.run(), want)
+
+
 def test_the_losses_of_an_indifferent_router(device):
     logits, ids = torch.zeros(2, 6, 8, device=device), torch.arange(24, device=device).view(2, 6, 2) % 8
     assert moefuse.balance_loss(logits, ids).item() == pytest.approx(1)

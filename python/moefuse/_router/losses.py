@@ -3,24 +3,30 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moefuse._library import Primitive, publish, refuse_second_derivative, require_one_device, require_tensors
 from moefuse._limits import MAX_ROWS, require_limit
+from moefuse._router.route import is_softmax
 
 count_experts = Primitive("_count_experts")
 _router_loss = Primitive("_router_loss")
 _router_loss_backward = Primitive("_router_loss_backward")
 
 
-def balance_loss(logits: Tensor, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+def balance_loss(logits: Tensor, ids: Tensor, mask: Tensor | None = None, *, score: str = "softmax") -> Tensor:
     """The load-balancing loss E · Σ_e f_e · P_e, which is 1 at perfect balance.
 
-    f_e is the share of all slots of ids [..., k] that chose expert e, and P_e its mean softmax probability under logits
-    [..., E]. Both are taken over the tokens where mask [...] is true. Without any, the loss is 0.
+    f_e is the share of all slots of ids [..., k] that chose expert e, and P_e its mean probability under logits
+    [..., E]: their softmax or, with `score="sigmoid"`, their sigmoids divided by the sum of those. Both are taken over
+    the tokens where mask [...] is true. Without any, the loss is 0.
     """
     require_tensors(logits=logits, ids=ids)
-    loss: Tensor = _router_loss(logits, ids, as_flags(mask))[0]
+    mask = as_flags(mask)
+    if not is_softmax(score) and logits.is_floating_point():
+        logits = F.logsigmoid(widened(logits, mask))  # The softmax of these is each sigmoid over the sum of all.
+    loss: Tensor = _router_loss(logits, ids, mask)[0]
     return loss
 
 
@@ -31,7 +37,7 @@ def z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
     return loss
 
 
-publish(balance_loss, "(Tensor logits, Tensor ids, Tensor? mask=None) -> Tensor")
+publish(balance_loss, '(Tensor logits, Tensor ids, Tensor? mask=None, *, str score="softmax") -> Tensor')
 publish(z_loss, "(Tensor logits, Tensor? mask=None) -> Tensor")
 
 
@@ -44,6 +50,14 @@ def as_flags(mask: Tensor | None) -> Tensor | None:
         raise TypeError(f"mask must be bool or of an integer type, but is {mask.dtype}")
     require_limit("mask", "tokens", mask.numel(), MAX_ROWS)
     return mask.bool()
+
+
+def widened(logits: Tensor, mask: Tensor | None) -> Tensor:
+    """In at least fp32, and with zeros for padding, which may hold NaN. A faulty mask is left for the checks."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if mask is None or mask.shape != logits.shape[:-1] or mask.device != logits.device:
+        return logits
+    return logits.where(mask[..., None], 0)
 
 
 @count_experts.register_fake

@@ -42,11 +42,15 @@ def route(
         The weights, in fp32 (fp64 for fp64 logits), and the ids, in int32, both [..., k].
     """
     require_tensors(logits=logits)
+    bias = bias.detach() if isinstance(bias, Tensor) else bias
+    weights, ids = _route(logits, k, is_softmax(score), renormalize, scale, bias, groups, top_groups, expert_ids)
+    return weights, ids
+
+
+def is_softmax(score: str) -> bool:
     if score not in SCORES:
         raise ValueError(f"score must be one of {', '.join(SCORES)}, but is {score!r}")
-    bias = bias.detach() if isinstance(bias, Tensor) else bias
-    weights, ids = _route(logits, k, score == "softmax", renormalize, scale, bias, groups, top_groups, expert_ids)
-    return weights, ids
+    return score == "softmax"
 
 
 publish(

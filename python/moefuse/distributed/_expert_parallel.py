@@ -1,5 +1,6 @@
 """A Mixture-of-Experts layer whose experts are spread over ranks, as a module."""
 
+import os
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from moefuse.distributed._handshake import failing_together, require_agreement
-from moefuse.distributed._shards import require_even_split
+from moefuse.distributed._handshake import failing_together, is_tracing_whole, require_agreement
+from moefuse.distributed._shards import require_ascending, require_even_split
 from moefuse.nn.moe import MoE
 from moefuse.nn.quantized import QuantizedExperts
 
@@ -33,15 +34,24 @@ class ExpertParallel(MoE):
         if type(moe) is not MoE:
             raise TypeError(f"moe must be a moefuse.nn.MoE, but is {type(moe).__name__}")
         mesh = group if isinstance(group, DeviceMesh) else _mesh_of(group, moe.router.weight)
+        _choose_gpu(mesh, moe.router.weight)
         _require_same_layer(moe, mesh)  # From here on, whatever fails does so on every rank.
         require_even_split(moe.router.num_experts, mesh.size(-1))
+        require_ascending(mesh, mesh.ndim - 1)
         _shard(moe.experts, moe.router.num_experts, mesh)
+        moe.router._mesh = mesh
 
         self.mesh, self.hidden_size, self.training = mesh, moe.hidden_size, moe.training
         self.router, self.experts, self.shared_expert = moe.router, moe.experts, moe.shared_expert
 
-    @torch.compiler.disable(recursive=False)  # The parts are still compiled, and errors in compiling them pass here.
     def forward(self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None) -> Tensor:
+        if torch.compiler.is_compiling() and is_tracing_whole():
+            return super().forward(x, mask, expert_ids=expert_ids)
+        out: Tensor = self._forward_together(x, mask, expert_ids)
+        return out
+
+    @torch.compiler.disable(recursive=False)  # The parts are still compiled, and errors in compiling them pass here.
+    def _forward_together(self, x: Tensor, mask: Tensor | None, expert_ids: Tensor | None) -> Tensor:
         with failing_together(*self._group_and_device()):
             return super().forward(x, mask, expert_ids=expert_ids)
 
@@ -56,6 +66,16 @@ def _mesh_of(group: dist.ProcessGroup | None, weight: Tensor) -> DeviceMesh:
     backends = dist.get_backend_config(group)  # As in "cpu:gloo,cuda:nccl", even where the program named none.
     on_gpu = weight.is_cuda or ("nccl" in backends and (weight.is_meta or "cpu:" not in backends))
     return DeviceMesh.from_group(group or dist.distributed_c10d._get_default_group(), "cuda" if on_gpu else "cpu")
+
+
+def _choose_gpu(mesh: DeviceMesh, weight: Tensor) -> None:
+    """DTensor and the collectives on objects use the current GPU, which is the first on every rank until it is set."""
+    if mesh.device_type != "cuda":
+        return
+    if (device := weight.device if weight.is_cuda else mesh.get_group(0).bound_device_id) is not None:
+        torch.cuda.set_device(device)
+    elif not torch.cuda.is_initialized():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", dist.get_rank())) % torch.cuda.device_count())
 
 
 def _require_same_layer(moe: MoE, mesh: DeviceMesh) -> None:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moefuse.distributed._exchange import PARTS
 from moefuse.nn._recomputation import is_recomputing
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -33,18 +34,59 @@ class Terms(NamedTuple):
     the_rest: int = 0  # a checksum
 
 
+class Wishes(NamedTuple):
+    """What the ranks may differ in."""
+
+    needs_dx: int = 0
+    needs_dw: int = 0  # The gradient of the routing weights.
+    wants_parts: int = 0
+    is_traced: int = 0  # Such a rank sends one part, and exchanges the gradients that it needs itself.
+
+
 class Agreement(NamedTuple):
-    sent: list[int]  # Tokens to each rank.
-    received: list[int]  # Tokens from each rank.
+    sent: list[list[int]]  # Tokens of each part, to each rank.
+    received: list[list[int]]  # Tokens of each part, from each rank.
     needs_grad: list[bool]  # Whether any rank needs the gradient of its x, and of its routing weights.
 
 
-def shake_hands(group: dist.ProcessGroup, counts: Tensor, terms: Terms, needs_grad: Sequence[bool]) -> Agreement:
-    """`counts` holds the number of tokens for each rank."""
-    sent, received, failed, needs_dx, needs_dw, *columns, checksums = _swap(group, counts, [False, *needs_grad, *terms])
+def shake_hands(group: dist.ProcessGroup, counts: Tensor, wishes: Wishes, terms: Terms) -> Agreement:
+    """`counts` [parts, ranks] holds the numbers of tokens to send."""
+    answer = _shake_hands(counts, [int(each) for each in (*wishes, *terms)], group.group_name)
+    rows = answer[:-3].view(2, PARTS, -1)
+    if wishes.is_traced:
+        sent, received = rows[0, 0].tolist(), rows[1, 0].tolist()
+        for count in *sent, *received:
+            torch._check(count >= 0)
+        return Agreement([sent], [received], [bool(wishes.needs_dx), bool(wishes.needs_dw)])
+    (sent, received), (parts, *needs_grad) = rows.tolist(), answer[-3:].tolist()
+    return Agreement(sent[:parts], received[:parts], needs_grad)
+
+
+@torch.library.custom_op("moefuse::_shake_hands", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+def _shake_hands(counts: Tensor, fields: Sequence[int], group_name: str) -> Tensor:
+    """On the host: the rows sent and received, [2, PARTS, ranks], then the number of parts and `needs_grad`."""
+    counts = torch.nn.functional.pad(counts, (0, 0, 0, PARTS - len(counts)))
+    rows, (failed, *columns) = _swap(dist.distributed_c10d._resolve_process_group(group_name), counts, [0, *fields])
     if any(failed):
         ranks = [rank for rank, flag in enumerate(failed) if flag]
         raise ValueError(f"ranks {ranks} of the experts' group had wrong arguments or failed. Their errors say more")
+    needs_dx, needs_dw, wants_parts, is_traced, *terms = columns
+    _require_same_terms(*terms)
+    if any(is_traced):
+        require_agreement({"x.requires_grad, in a whole graph": needs_dx, "the routing's requires_grad": needs_dw})
+    parts = PARTS if any(wants_parts) and not any(is_traced) else 1
+    if parts == 1:
+        rows[:, 0] = rows.sum(1)
+    return torch.cat([rows.flatten(), rows.new_tensor([parts, any(needs_dx), any(needs_dw)])])
+
+
+@_shake_hands.register_fake
+def _fake_shake_hands(counts: Tensor, _fields: Sequence[int], _group_name: str) -> Tensor:
+    return counts.new_empty(2 * PARTS * counts.shape[1] + 3, device="cpu")
+
+
+def _require_same_terms(*terms: list[int]) -> None:
+    *columns, checksums = terms
     require_agreement(
         {
             name: [FLOAT_TYPES[value] for value in column] if name.endswith("dtype") else column
@@ -56,7 +98,6 @@ def shake_hands(group: dist.ProcessGroup, counts: Tensor, terms: Terms, needs_gr
             f"ranks {odd} disagree with rank 0 on a weight's shape, type or requires_grad, on autocast, "
             "or on an option of the experts"
         )
-    return Agreement(sent, received, [any(needs_dx), any(needs_dw)])
 
 
 @contextmanager
@@ -68,7 +109,8 @@ def failing_together(group: dist.ProcessGroup, device: torch.device | str) -> It
     except Exception:
         # A checkpoint ends its recomputation by an exception, which is no failure.
         if _swaps.get() == before and not is_recomputing():
-            _swap(group, torch.zeros(group.size(), dtype=torch.int64, device=device), [True, False, False, *Terms()])
+            nothing = torch.zeros(PARTS, group.size(), dtype=torch.int64, device=device)
+            _swap(group, nothing, [True, *Wishes(), *Terms()])
         raise
 
 
@@ -79,12 +121,20 @@ def require_agreement(values_by_rank: Mapping[str, Sequence[object]]) -> None:
                 raise ValueError(f"the ranks disagree on {name}: rank 0 has {values[0]}, and rank {rank} has {value}")
 
 
+@torch.compiler.assume_constant_result
+def is_tracing_whole() -> bool:
+    """While compiling: whether the graph can hold sizes that depend on data, as with `fullgraph=True`."""
+    context = torch._guards.TracingContext.try_get()
+    return context is not None and context.fake_mode.shape_env.allow_scalar_outputs  # type: ignore[union-attr]
+
+
 @torch.compiler.disable
-def _swap(group: dist.ProcessGroup, counts: Tensor, fields: Sequence[int]) -> list[list[int]]:
-    """Sends each rank its count and the fields. Returns, by rank: the counts sent, those received, and each field."""
-    same_for_all = torch.tensor(fields, device="cpu").to(counts.device, non_blocking=True).expand(len(counts), -1)
-    outgoing = torch.column_stack([counts, same_for_all])
+def _swap(group: dist.ProcessGroup, counts: Tensor, fields: Sequence[int]) -> tuple[Tensor, list[list[int]]]:
+    """Sends each rank its counts and the fields. Returns the counts sent and received, and each field by rank."""
+    same_for_all = torch.tensor(fields, device="cpu").to(counts.device, non_blocking=True).expand(group.size(), -1)
+    outgoing = torch.column_stack([counts.T, same_for_all])
     incoming = torch.empty_like(outgoing)
     _swaps.set(_swaps.get() + 1)
     dist.all_to_all_single(incoming, outgoing, group=group)
-    return torch.column_stack([counts, incoming]).T.tolist()  # The layer's one wait for the device.
+    table = torch.cat([counts, incoming.T]).cpu()  # The layer's one wait for the device.
+    return table[: 2 * PARTS].view(2, PARTS, -1), table[2 * PARTS :].tolist()

@@ -2,20 +2,38 @@
 
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from moefuse._library import autocast_type, cast_type, require_one_device, require_tensors
-from moefuse.distributed._exchange import Exchange, destinations
-from moefuse.distributed._handshake import FLOAT_TYPES, Terms, failing_together, shake_hands
-from moefuse.distributed._shards import expert_group, local_experts, require_even_split, warn_of_two_orders
+from moefuse.distributed._exchange import PARTS, Link, destinations, exchange, in_parts
+from moefuse.distributed._handshake import FLOAT_TYPES, Terms, Wishes, failing_together, is_tracing_whole, shake_hands
+from moefuse.distributed._shards import expert_group, local_experts, require_even_split
+
+# T · k · H · I from which a rank's tokens travel in parts. Below it, the host's time for the further calls would show.
+WORK_FOR_PARTS = 10**11
+
+
+def run_sharded(layer: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> Tensor:
+    """`layer` is `moe_experts`. Every tensor among its `options` but `shared` has the experts on its first axis."""
+    if torch.compiler.is_compiling() and is_tracing_whole():
+        return _run(layer, *inputs, **options)
+    out: Tensor = _run_eagerly(layer, *inputs, **options)
+    return out
 
 
 @torch.compiler.disable  # The sizes of the messages depend on the routing.
-def run_sharded(
+def _run_eagerly(layer: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> Tensor:
+    with failing_together(expert_group(options["gate_up"]), options["gate_up"].device):
+        return _run(layer, *inputs, **options)
+
+
+def _run(
     layer: Callable[..., Tensor],
     x: Tensor,
     expert_ids: Tensor,
@@ -23,22 +41,20 @@ def run_sharded(
     *,
     shared: Tensor | None = None,
     shared_weight: float = 1.0,
+    accumulate_into_main_grad: bool = False,
     **options: Any,
 ) -> Tensor:
-    """`layer` is `moe_experts`. Every tensor among its `options` has the experts on its first axis."""
     stacks = {name: value for name, value in options.items() if isinstance(value, Tensor)}
     gate_up = options["gate_up"]
-    group = expert_group(gate_up)
-    with failing_together(group, gate_up.device):
-        _check_tokens(x, expert_ids, expert_weights, shared, gate_up)
-        _check_weights(stacks, gate_up, options["down"])
-        require_even_split(len(gate_up), group.size())
-        warn_of_two_orders(gate_up, group)
-        trains = torch.is_grad_enabled() and (gate_up.requires_grad or options["down"].requires_grad)
-        if trains and options.get("accumulate_into_main_grad"):
-            raise ValueError("accumulate_into_main_grad does not work with DTensor weights")
+    group, experts = expert_group(gate_up), gate_up.shape[0]
+    _check_tokens(x, expert_ids, expert_weights, shared, gate_up)
+    _check_weights(stacks, gate_up, options["down"])
+    require_even_split(experts, group.size())
+    shards = {
+        name: local_experts(name, stack, gate_up, accumulate_into_main_grad and name in ("gate_up", "up", "down"))
+        for name, stack in stacks.items()
+    }
 
-    experts, per_rank = len(gate_up), len(gate_up) // group.size()
     tokens, ids, weights = (torch.atleast_2d(each).flatten(0, -2) for each in (x, expert_ids, expert_weights))
     tokens = tokens.to(cast_type(x, autocast_type(x)))  # Before they travel, which halves the bytes.
     ids = ids.where((ids >= 0) & (ids < experts), -1).int()
@@ -50,31 +66,36 @@ def run_sharded(
         x_dtype=FLOAT_TYPES.index(tokens.dtype),
         expert_weights_dtype=FLOAT_TYPES.index(weights.dtype),
         grad_enabled=torch.is_grad_enabled(),
-        trainable_weights=sum(stack.requires_grad for stack in stacks.values()),
-        the_rest=_checksum(options, autocast_type(x)),
+        trainable_weights=sum([stack.requires_grad for stack in stacks.values()]),
+        the_rest=_checksum(autocast_type(x), *[_facts(name, options[name]) for name in sorted(options)]),
     )
+    is_traced = torch.compiler.is_compiling()
+    work = 0 if is_traced or group.size() == 1 else ids.numel() * terms.hidden_size * terms.intermediate_size
+    wishes = Wishes(tokens.requires_grad, weights.requires_grad, work >= WORK_FOR_PARTS, is_traced)
+    per_rank = experts // group.size()
     needs = destinations(ids, per_rank, group.size())
-    sent, received, needs_grad = shake_hands(group, needs.sum(0), terms, [tokens.requires_grad, weights.requires_grad])
+    counts = torch.stack([part.sum(0) for part in in_parts(needs, 1 if is_traced else PARTS)])
+    sent, received, needs_grad = shake_hands(group, counts, wishes, terms)
     tokens, weights = map(_joining_backward, (tokens, weights), needs_grad)
 
-    exchange = Exchange(group, needs, sent, received)
-    tokens, ids, weights = map(exchange.dispatch, (tokens, ids, weights))
-    options |= {name: local_experts(options[name]) for name in stacks}
-    # The shift puts other ranks' experts out of range, so the layer skips their slots.
-    out = exchange.combine(layer(tokens, ids - group.rank() * per_rank, weights, **options))
+    local_layer = partial(layer, **options | shards)
+    out = exchange(local_layer, Link(group.group_name), (tokens, ids, weights), needs, sent, received, per_rank)
     # Not a view, from which an in-place operation such as `out += x` would drop FSDP's backward hook.
     out = torch.ops.aten._unsafe_view(out, x.shape)
     return out if shared is None else out.add(shared, alpha=shared_weight).to(out.dtype)
 
 
-def _checksum(options: dict[str, Any], autocast: torch.dtype | None) -> int:
+def _facts(name: str, option: Any) -> tuple[Any, ...]:
+    """As constants: a compiled graph is tied to them."""
+    if isinstance(option, Tensor):
+        return name, *[guard_scalar(size) for size in option.shape], option.dtype, option.requires_grad
+    return () if option is None else (name, guard_scalar(option) if isinstance(option, float) else option)
+
+
+@torch.compiler.assume_constant_result
+def _checksum(autocast: torch.dtype | None, *facts: tuple[Any, ...]) -> int:
     """Of all else that the local layer checks. It must refuse on every rank or on none, for none to be left waiting."""
-    given = {name: value for name, value in options.items() if value is not None}
-    facts = {
-        name: (each.shape, each.dtype, each.requires_grad) if isinstance(each, Tensor) else each
-        for name, each in given.items()
-    }
-    return zlib.crc32(repr((sorted(facts.items()), autocast)).encode())
+    return zlib.crc32(repr((autocast, *filter(None, facts))).encode())
 
 
 def _joining_backward(tensor: Tensor, any_rank_needs_grad: bool) -> Tensor:
@@ -103,10 +124,10 @@ def _check_tokens(x: Tensor, ids: Tensor, weights: Tensor, shared: Tensor | None
 
 def _check_weights(stacks: dict[str, Tensor], gate_up: DTensor, down: Tensor) -> None:
     require_tensors(down=down)
-    layout = (gate_up.device_mesh, gate_up.placements, len(gate_up))
     for name, stack in stacks.items():
-        if not isinstance(stack, DTensor) or (stack.device_mesh, stack.placements, len(stack)) != layout:
-            advice = ". Add adapters before sharding the experts" if "lora" in name else ""
-            raise ValueError(
-                f"{name} must be a DTensor with the mesh, placements and number of experts of gate_up{advice}"
-            )
+        if isinstance(stack, DTensor):
+            fits = stack.device_mesh == gate_up.device_mesh and stack.placements == gate_up.placements
+        else:
+            fits = "lora" in name  # Adapters that were added after sharding are whole on every rank.
+        if not fits or stack.shape[:1] != gate_up.shape[:1]:
+            raise ValueError(f"{name} must be a DTensor with the mesh, placements and number of experts of gate_up")

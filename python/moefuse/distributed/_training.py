@@ -1,8 +1,8 @@
-"""The steps of a training loop at which PyTorch cannot mix plain parameters with DTensors, or mesh with mesh."""
+"""Data parallelism for a model of which some parameters are sharded, and the steps of a training loop on it."""
 
-import warnings
 from collections import defaultdict
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,26 +10,94 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+from moefuse.distributed._expert_parallel import ExpertParallel
 
 
 def data_parallel(model: torch.nn.Module, **options: Any) -> DistributedDataParallel:
     """`DistributedDataParallel(model, **options)` for all but the sharded experts, which average their own gradients.
 
-    It must span the same ranks as the experts' group or mesh. If `options` name a group, it should not be the experts'.
+    It must span the experts' group or mesh. Where it spans several, the copies of each shard are kept equal too.
     """
     sharded = _sharded_parameters(model)
     mesh = options.get("device_mesh")
     given = options.get("process_group") if mesh is None else mesh.get_group()
     group = given or dist.distributed_c10d._get_default_group()
-    _warn_of_drift(sharded, dist.get_process_group_ranks(group))
+    _require_whole_meshes(model, group)
+    _tie_copies(list({id(each): each for each in sharded.values()}.values()), group)
     if given is None and any(group in each.device_mesh.get_all_groups() for each in sharded.values()):
-        # Where the ranks use different parameters, their buckets fall between different exchanges of tokens. One
-        # group would pair the one kind of message with the other.
+        # On the experts' group, tokens would queue behind buckets of gradients.
         options["process_group"] = dist.new_group(timeout=_timeout_of(group))
 
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *sharded]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
-    return DistributedDataParallel(model, **options)
+    paths_may_differ = sharded and options.get("find_unused_parameters")
+    return (_ReducingLast if paths_may_differ else DistributedDataParallel)(model, **options)
+
+
+class _ReducingLast(DistributedDataParallel):
+    """Holds every bucket back until the exchanges of the backward pass are over.
+
+    Where ranks use different parameters, their buckets would fill between different exchanges, and NCCL can deadlock
+    unless all ranks issue their collectives in one order, across groups too.
+    """
+
+    def _run_ddp_forward(self, *inputs: Any, **options: Any) -> Any:
+        trained = [each for each in self.module.parameters() if each.requires_grad and not isinstance(each, DTensor)]
+        zero = _LastInBackward.apply(*trained)
+        outputs = super()._run_ddp_forward(*inputs, **options)  # type: ignore[no-untyped-call]
+        return tree_map_only(Tensor, lambda each: each + zero.to(each) if each.requires_grad else each, outputs)
+
+
+class _LastInBackward(torch.autograd.Function):
+    """A zero that the parameters' gradients wait for. Autograd runs its node last, since it was made first."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _grad: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def _require_whole_meshes(model: torch.nn.Module, group: dist.ProcessGroup) -> None:
+    ranks = dist.get_process_group_ranks(group)
+    for layer in model.modules():
+        if isinstance(layer, ExpertParallel) and not set(spanned := layer.mesh.mesh.flatten().tolist()) <= set(ranks):
+            raise ValueError(
+                f"data_parallel must span the experts' ranks, {spanned}, or their routers would drift apart, "
+                f"but it spans {ranks}"
+            )
+
+
+def _tie_copies(parameters: list[DTensor], group: dist.ProcessGroup) -> None:
+    """Ranks at the same place of different meshes hold copies. They get the first's values and the mean gradient."""
+    by_mesh = defaultdict(list)
+    for parameter in parameters:
+        by_mesh[parameter.device_mesh].append(parameter)
+    for mesh, shards in by_mesh.items():
+        places: list[Any] = [None] * group.size()
+        dist.all_gather_object(places, mesh.get_coordinate(), group)
+        members = zip(dist.get_process_group_ranks(group), places, strict=True)
+        holders = [rank for rank, place in members if place == mesh.get_coordinate()]
+        if len(holders) == 1:
+            continue
+        copies = dist.new_group(holders, _timeout_of(group), use_local_synchronization=True)
+        for shard in shards:
+            dist.broadcast(shard.detach().to_local(), group=copies, group_src=0)
+            trains = shard.requires_grad  # One that is frozen now may train later.
+            shard.requires_grad_().register_hook(partial(_mean_over, copies))
+            shard.requires_grad_(trains)
+
+
+def _mean_over(group: dist.ProcessGroup, grad: DTensor | None) -> DTensor:
+    if grad is None:
+        raise RuntimeError("accumulate_into_main_grad needs ExpertParallel's mesh to span all of data_parallel's ranks")
+    mean: DTensor = grad / group.size()
+    dist.all_reduce(mean.detach().to_local(), group=group)
+    return mean
 
 
 def _timeout_of(group: dist.ProcessGroup) -> timedelta | None:
@@ -49,32 +117,12 @@ def _sharded_parameters(model: torch.nn.Module) -> dict[str, DTensor]:
     return {name: each for name, each in named.items() if isinstance(each, DTensor)}
 
 
-def _warn_of_drift(sharded: dict[str, DTensor], ranks: list[int]) -> None:
-    for name, parameter in sharded.items():
-        spanned = parameter.device_mesh.mesh.flatten().tolist()
-        if parameter.requires_grad and not set(ranks) <= set(spanned):
-            warnings.warn(
-                f"{name} averages its gradient over ranks {spanned}, but data_parallel spans {ranks}, so its copies "
-                "will drift apart unless you average them. Give ExpertParallel a 2-D mesh of all these ranks",
-                stacklevel=3,
-            )
-            return
-
-
 def parameter_groups(model: torch.nn.Module) -> list[dict[str, Any]]:
-    """The parameters for an optimiser: a group for the plain ones, and one for each mesh."""
-    by_mesh = defaultdict(list)
-    for parameter in model.parameters():
-        by_mesh[parameter.device_mesh if isinstance(parameter, DTensor) else None].append(parameter)
-    return [{"params": parameters} for parameters in by_mesh.values()]
+    """The parameters for an optimiser, as one group: `GradScaler` then skips all of a step that overflows anywhere."""
+    return [{"params": list(model.parameters())}]
 
 
-@torch.no_grad()
 def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> Tensor:
     """Scales the gradients down to a 2-norm of `max_norm` over all ranks' shards, and returns the norm they had."""
-    groups = [[each for each in group["params"] if each.grad is not None] for group in parameter_groups(model)]
-    norms = [torch.nn.utils.get_total_norm([each.grad for each in group]) for group in groups if group]
-    total: Tensor = torch.nn.utils.get_total_norm([n.full_tensor() if isinstance(n, DTensor) else n for n in norms])
-    for group in groups:
-        torch.nn.utils.clip_grads_with_norm_(group, max_norm, total)
-    return total
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    return norm.full_tensor() if isinstance(norm, DTensor) else norm

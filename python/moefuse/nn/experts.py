@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moefuse._layer.experts import ACTIVATIONS, moe_experts
+from moefuse.nn._initialization import uniform_
 
 
 class Experts(torch.nn.Module):
@@ -64,9 +65,9 @@ class Experts(torch.nn.Module):
         """Initialise each expert as `torch.nn.Linear` would: uniform within ±1/√fan_in."""
         for weight, bias in (self.gate_up_proj, self.gate_up_proj_bias), (self.down_proj, self.down_proj_bias):
             bound = max(weight.shape[-1], 1) ** -0.5
-            torch.nn.init.uniform_(weight, -bound, bound)
+            uniform_(weight, bound)
             if bias is not None:
-                torch.nn.init.uniform_(bias, -bound, bound)
+                uniform_(bias, bound)
 
     def forward(
         self,

@@ -12,9 +12,9 @@ from moefuse.nn.router import Router, checked_mask
 class MoE(torch.nn.Module):
     """A `router`, its `experts` and, with a `shared_intermediate_size`, a `shared_expert` that every token passes.
 
-    The options from `score` to `fp32_logits` are `Router`'s, and those from `activation` to `alpha` are `Experts`'s.
-    After a call, `router` gives the counts and the auxiliary losses. The parts meet only through their `forward`, so
-    any of them can be wrapped or replaced.
+    The options from `score` to `z_coefficient` are `Router`'s, and those from `activation` to `alpha` are
+    `Experts`'s. After a call, `router` gives the counts and the auxiliary losses. The parts meet only through their
+    `forward`, so any of them can be wrapped or replaced.
     """
 
     def __init__(
@@ -32,6 +32,8 @@ class MoE(torch.nn.Module):
         scale: float = 1.0,
         bias_rate: float | None = None,
         fp32_logits: bool = False,
+        balance_coefficient: float = 0.0,
+        z_coefficient: float = 0.0,
         activation: str = "swiglu",
         bias: bool = False,
         interleaved: bool = False,
@@ -55,6 +57,8 @@ class MoE(torch.nn.Module):
             scale=scale,
             bias_rate=bias_rate,
             fp32_logits=fp32_logits,
+            balance_coefficient=balance_coefficient,
+            z_coefficient=z_coefficient,
             device=device,
             dtype=dtype,
         )
@@ -82,14 +86,18 @@ class MoE(torch.nn.Module):
         Tokens where mask [...] is false are padding: they may hold anything, reach no expert, give zeros, and count
         for nothing.
         """
-        mask = checked_mask(x, mask, self.hidden_size)
         if mask is not None:
+            mask = checked_mask(x, mask, self.hidden_size)
             x = x.where(mask[..., None], 0)  # The router's weight gradient sums over all tokens, and 0 · NaN is NaN.
         weights, ids = self.router(x, mask, expert_ids=expert_ids)
-        shared = None
+        shared, experts = None, self.experts
         if self.shared_expert is not None:
             ones = weights.new_ones((*x.shape[:-1], 1))
             first_or_none = ids.new_zeros(ones.shape) if mask is None else mask[..., None].int() - 1
             shared = self.shared_expert(x, first_or_none, ones)
-        out: Tensor = self.experts(x, ids, weights, shared=shared)
+        if hasattr(type(experts), "_get_fsdp_state"):
+            from moefuse.distributed._fsdp import spare_routing_weights
+
+            spare_routing_weights(experts)
+        out: Tensor = experts(x, ids, weights, shared=shared)
         return out

@@ -1,6 +1,6 @@
 """The router of a Mixture-of-Experts layer, as a module."""
 
-import warnings
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -8,20 +8,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moefuse._library import require_tensors
+from moefuse._router.auxiliary import RouteWithLosses
 from moefuse._router.losses import as_flags, balance_loss, count_experts, z_loss
-from moefuse._router.route import route
-from moefuse.nn._recomputation import add_once_, is_recomputing
+from moefuse._router.route import _route, is_softmax
+from moefuse.nn._initialization import uniform_
+from moefuse.nn._recomputation import add_once_, is_recomputing, outside_checkpoint
+from moefuse.nn._replicas import replica_groups
 
 
 class _Call(NamedTuple):
     logits: Tensor
     ids: Tensor
     mask: Tensor | None
+    grad_enabled: bool
+    captured: bool  # in a CUDA graph
+
+
+class _State:
+    """What a router keeps that is no buffer. DistributedDataParallel overwrites those with the first rank's."""
+
+    def __init__(self, num_experts: int, device: torch.device) -> None:
+        self.load = torch.zeros(num_experts, device=device, dtype=torch.int64)
+        self.loss_scale = torch.ones((), device=device, dtype=torch.float32)
+        self.wide_bias: Tensor | None = None  # Shares the bias's memory, and keeps it if that is swapped for 16 bits.
+        self.last: _Call | None = None
+
+    def on(self, device: torch.device) -> Self:
+        """FSDP and `load_state_dict(assign=True)` move parameters and buffers by hand, and nothing else."""
+        if self.load.device != device:
+            with torch.inference_mode(False):  # Or training could not write to them.
+                source = _State(len(self.load), device) if self.load.is_meta else self
+                self.load, self.loss_scale = source.load.to(device), source.loss_scale.to(device)
+        return self
+
+    def remember(self, call: _Call) -> None:
+        self.last = call
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tensors inside an autograd graph can be neither copied nor pickled."""
+        return vars(self) | {"last": None}
 
 
 class Router(torch.nn.Module):
     """A linear map `weight` [E, H] to logits, and `moefuse.route`, which describes most options.
 
+    In training mode, backward through a call's weights also gives the gradient of `balance_coefficient` times its
+    balance loss and `z_coefficient` times its z-loss. `set_loss_scale` makes these follow a scaled loss.
     `counts`, `balance_loss` and `z_loss` describe the last call, and cost nothing unless they are asked for.
 
     A `bias_rate` turns on bias-based balancing. The buffer `bias` [E] then steers the choice, `load` [E] counts each
@@ -30,6 +63,7 @@ class Router(torch.nn.Module):
     """
 
     bias: Tensor | None
+    _mesh: Any = None  # The ranks of an `ExpertParallel` around it.
 
     def __init__(
         self,
@@ -44,6 +78,8 @@ class Router(torch.nn.Module):
         scale: float = 1.0,
         bias_rate: float | None = None,
         fp32_logits: bool = False,
+        balance_coefficient: float = 0.0,
+        z_coefficient: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -54,6 +90,9 @@ class Router(torch.nn.Module):
             raise ValueError(f"top_k must be from 1 to num_experts, {num_experts}, got {top_k}")
         if bias_rate is not None and not bias_rate >= 0:
             raise ValueError(f"bias_rate must not be negative, got {bias_rate}")
+        for name, coefficient in ("balance_coefficient", balance_coefficient), ("z_coefficient", z_coefficient):
+            if not 0 <= coefficient < math.inf:
+                raise ValueError(f"{name} must be finite and not negative, got {coefficient}")
         self.hidden_size = hidden_size
         self.num_experts = num_experts
         self.top_k = top_k
@@ -64,43 +103,64 @@ class Router(torch.nn.Module):
         self.scale = scale
         self.bias_rate = bias_rate
         self.fp32_logits = fp32_logits
-        self._route(torch.empty(0, num_experts, device="cpu"))  # Refuses wrong options now, not at the first batch.
+        self.balance_coefficient = balance_coefficient
+        self.z_coefficient = z_coefficient
+        _route(torch.empty(0, num_experts, device="cpu"), *self._options())  # Refuses wrong options now.
 
         self.weight = torch.nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
         bias = None if bias_rate is None else torch.empty(num_experts, device=device, dtype=torch.float32)
         self.register_buffer("bias", bias)
-        # Not a buffer, which DistributedDataParallel would overwrite with the first rank's before every call.
-        self.load = torch.empty(num_experts, device=device, dtype=torch.int64)
-        self._last: _Call | None = None
+        self._state = _State(num_experts, self.weight.device)
         self.reset_parameters()
+
+    @property
+    def load(self) -> Tensor:
+        return self._state.load
+
+    @load.setter
+    def load(self, load: Tensor) -> None:
+        self._state.load = load
 
     def reset_parameters(self) -> None:
         """Initialise the weight as `torch.nn.Linear` would, and clear the bias and the load."""
-        bound = max(self.hidden_size, 1) ** -0.5
-        torch.nn.init.uniform_(self.weight, -bound, bound)
+        uniform_(self.weight, max(self.hidden_size, 1) ** -0.5)
         self.load.zero_()
         if self.bias is not None:
-            self.bias.zero_()
+            self._widen_bias(self.bias).zero_()
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, expert_ids: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The weights and ids [..., k] for x [..., H]. Where mask [...] is false, they are 0 and -1, which skips."""
         mask = checked_mask(x, mask, self.hidden_size)
+        state, bias, compiling = self._state, self.bias, torch.compiler.is_compiling()
         # What a recomputation makes must die with it, or the checkpoint would save no memory.
-        is_new_call = torch.compiler.is_compiling() or not is_recomputing()
+        is_new_call = not compiling and not is_recomputing()
         if is_new_call:
-            self._last = None  # A graph that lived on would tie the weight's gradient to its own stream.
+            state.last = None  # A graph that lived on would tie the weight's gradient to its own stream.
+        if bias is not None and bias.dtype.itemsize < 4 and not compiling:
+            bias = self._widen_bias(bias)
 
-        logits = self._logits(x)
-        weights, ids = self._route(logits, self.bias, expert_ids)
+        logits, options = self._logits(x), self._options(bias, expert_ids)
+        if self.training and (self.balance_coefficient or self.z_coefficient) and logits.requires_grad:
+            losses = state.on(logits.device).loss_scale, self.balance_coefficient, self.z_coefficient
+            weights, ids = RouteWithLosses.apply(logits, mask, *losses, *options)  # type: ignore[no-untyped-call]
+        else:
+            weights, ids = _route(logits, *options)
         if mask is not None:
             weights, ids = weights.where(mask[..., None], 0), ids.where(mask[..., None], -1)
 
-        if is_new_call:
-            self._last = _Call(logits, ids, mask)
-        if self.training and self.bias is not None:
-            add_once_(self._load_on(ids.device), count_experts(ids, self.num_experts))
+        counts_load = self.training and bias is not None
+        if compiling:
+            # A checkpoint hands out only tensors that are an operator's whole result, hence the copy.
+            outside_checkpoint(state.remember, _Call(logits, ids.clone(), mask, torch.is_grad_enabled(), False))
+            if counts_load:
+                outside_checkpoint(state.on, ids.device)
+                add_once_(state.load, count_experts(ids, self.num_experts))
+        elif is_new_call:
+            state.last = _Call(logits, ids, mask, torch.is_grad_enabled(), _is_capturing(logits))
+            if counts_load:
+                state.on(ids.device).load.add_(count_experts(ids, self.num_experts))
         return weights, ids
 
     def counts(self) -> Tensor:
@@ -110,7 +170,8 @@ class Router(torch.nn.Module):
 
     def balance_loss(self) -> Tensor:
         """`moefuse.balance_loss` of the last call."""
-        return balance_loss(*self._call_to_train())
+        call = self._call_to_train()
+        return balance_loss(call.logits, call.ids, call.mask, score=self.score)
 
     def z_loss(self) -> Tensor:
         """`moefuse.z_loss` of the last call."""
@@ -121,14 +182,16 @@ class Router(torch.nn.Module):
     def update_bias(self, group: "torch.distributed.ProcessGroup | None" = None) -> None:
         """Raise the bias of each expert below the mean load by `bias_rate`, lower those above, and clear the load.
 
-        Call it once for each optimiser step. With `group`, the loads of its ranks are summed first.
+        Call it once for each optimiser step. The loads are first summed over `group`. By default that is all ranks
+        over which DDP, FSDP or `ExpertParallel` has spread this router.
         """
         if self.bias is None or self.bias_rate is None:
             raise RuntimeError("update_bias needs a router that was made with a bias_rate")
-        load = self._load_on(self.bias.device)
-        if group is not None:
-            torch.distributed.all_reduce(load, group=group)
-        self.bias.add_((load.sum() - self.num_experts * load).sign(), alpha=self.bias_rate)
+        bias = self._widen_bias(self.bias) if self.bias.dtype.itemsize < 4 else self.bias
+        load = self._state.on(bias.device).load
+        for each in self._replica_groups() if group is None else [group]:
+            torch.distributed.all_reduce(load, group=each)
+        bias.add_((load.sum() - self.num_experts * load).sign(), alpha=self.bias_rate)
         load.zero_()
 
     def extra_repr(self) -> str:
@@ -142,58 +205,92 @@ class Router(torch.nn.Module):
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             return F.linear(x.float(), self.weight.float())
 
-    def _route(
-        self, logits: Tensor, bias: Tensor | None = None, expert_ids: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        return route(
-            logits,
-            self.top_k,
-            score=self.score,
-            renormalize=self.renormalize,
-            bias=bias,
-            groups=self.groups,
-            top_groups=self.top_groups,
-            scale=self.scale,
-            expert_ids=expert_ids,
-        )
+    def _options(self, bias: Tensor | None = None, expert_ids: Tensor | None = None) -> tuple[Any, ...]:
+        """The arguments of `_route` after the logits."""
+        weighting = self.top_k, is_softmax(self.score), self.renormalize, self.scale
+        return *weighting, bias, self.groups, self.top_groups, expert_ids
+
+    def _replica_groups(self) -> list[Any]:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return []
+        return list(replica_groups(self)) or ([] if self._mesh is None else self._mesh.get_all_groups())
 
     def _last_call(self) -> _Call:
-        if self._last is None:
+        if self._state.last is None:
             raise RuntimeError("the router's counts and losses describe its last call, and there has been none")
-        return self._last
+        return self._state.last
 
     def _call_to_train(self) -> _Call:
         call = self._last_call()
-        if self.training and torch.is_grad_enabled() and self.weight.requires_grad and not call.logits.requires_grad:
-            warnings.warn(
-                "the router last ran without gradients, so this loss trains nothing. "
-                "With activation checkpointing, pass use_reentrant=False",
-                stacklevel=3,
+        is_cut_off = not call.grad_enabled or (call.captured and not _is_capturing(call.logits))
+        if is_cut_off and self.training and torch.is_grad_enabled():
+            raise RuntimeError(
+                "this loss would have no gradient: the router last ran under no_grad, in a reentrant checkpoint or "
+                "in a CUDA graph. To train with it, give the router a balance_coefficient or z_coefficient, or the "
+                "checkpoint use_reentrant=False. To log it, ask under torch.no_grad()"
             )
         return call
 
-    def _load_on(self, device: torch.device) -> Tensor:
-        """FSDP and `load_state_dict(assign=True)` move parameters and buffers by hand, and nothing else."""
-        if self.load.device != device:
-            self.load = torch.zeros_like(self.load, device=device) if self.load.is_meta else self.load.to(device)
-        return self.load
+    def _widen_bias(self, bias: Tensor) -> Tensor:
+        """16 bits would round its steps away. Where it is the rounding of what it was, it gets those values back."""
+        if bias.dtype.itemsize < 4:
+            with torch.inference_mode(False):
+                before, narrow, bias = self._state.wide_bias, bias, bias.float()
+                if before is not None and not before.is_meta:
+                    before = before.to(bias.device)
+                    bias = before.where(before.to(narrow.dtype) == narrow, bias)
+            self.bias = bias
+        self._state.wide_bias = bias.detach()
+        return bias
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Behind `to`, `bfloat16` and the like. The bias only changes device: 16 bits would round its steps away."""
+        """Behind `to`, `bfloat16` and the like. The bias only changes device."""
         bias = self.bias
         super()._apply(fn, recurse)
         if bias is not None and self.bias is not None and self.bias.dtype != bias.dtype:
             self.bias = bias.to(self.bias.device)
-        self._load_on(self.weight.device)
+        self._settle()
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Tensors inside an autograd graph can be neither copied nor pickled."""
-        return {**super().__getstate__(), "_last": None}
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self._settle()
+        super()._load_from_state_dict(*arguments, **options)
+        self._state.wide_bias = None
+        self._settle()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier pickles hold the load itself, and no coefficients."""
+        if (load := state.pop("load", None)) is not None:
+            state |= {"_state": _State(len(load), load.device), "balance_coefficient": 0.0, "z_coefficient": 0.0}
+            state["_state"].load = load
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    def _settle(self) -> None:
+        self._state.on(self.weight.device)
+        if self.bias is not None:
+            self._widen_bias(self.bias)
+
+
+def set_loss_scale(model: torch.nn.Module, scale: float | Tensor) -> None:
+    """Tells the routers in `model` by what the loss is multiplied before backward, for their own losses to follow.
+
+    It holds from the next forward pass on, in compiled code and CUDA graphs too. A tensor is not waited for.
+    """
+    routers = [module for module in model.modules() if isinstance(module, Router)]
+    if not routers:
+        raise ValueError(f"model must contain a moefuse.nn.Router, but {type(model).__name__} has none")
+    value = scale.detach().reshape(()) if isinstance(scale, Tensor) else scale
+    for router in routers:
+        router._state.on(router.weight.device).loss_scale.fill_(value)
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def checked_mask(x: Tensor, mask: Tensor | None, hidden_size: int) -> Tensor | None:
     """Checks a module's input and its padding mask, and returns the mask as bool."""
+    require_tensors(x=x)
     if x.shape[-1:] != (hidden_size,):
         raise ValueError(f"x must be [..., {hidden_size}], got {list(x.shape)}")
     mask = as_flags(mask)

@@ -41,13 +41,14 @@ def route(
     return scale * weights, ids.int()
 
 
-def balance_loss(logits: Tensor, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+def balance_loss(logits: Tensor, ids: Tensor, mask: Tensor | None = None, *, score: str = "softmax") -> Tensor:
     """See `moefuse.balance_loss`."""
     logits, ids = widened(_kept(logits, mask)), _kept(ids, mask)
     tokens, experts = logits.shape
     counts = (ids.reshape(-1, 1) == torch.arange(experts, device=ids.device)).sum(0)
     share = counts.to(logits.dtype) / max(ids.numel(), 1)
-    probability = logits.softmax(-1).sum(0) / max(tokens, 1)
+    p = {"softmax": lambda: logits.softmax(-1), "sigmoid": logits.sigmoid}[score]()
+    probability = (p / p.sum(-1, keepdim=True)).sum(0) / max(tokens, 1)
     return experts * (share * probability).sum()
 
 

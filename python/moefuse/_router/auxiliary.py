@@ -1,0 +1,52 @@
+"""Routing whose backward pass adds the gradients of the auxiliary losses, so that no loop has to collect them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moefuse._router.losses import _router_loss, _router_loss_backward, widened
+from moefuse._router.route import _route, _route_backward
+
+
+class RouteWithLosses(torch.autograd.Function):
+    """`options` are the rest of `_route`'s arguments. Forward only routes: the losses' values are not needed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, mask: Tensor | None, loss_scale: Tensor, balance: float, z: float, *options: Any
+    ) -> tuple[Tensor, Tensor]:
+        weights, ids = _route(logits, *options)
+        ctx.save_for_backward(logits, ids, mask)
+        ctx.loss_scale, ctx.coefficients, ctx.weighting = loss_scale, (balance, z), options[:4]
+        ctx.mark_non_differentiable(ids)
+        ctx.set_materialize_grads(False)
+        return weights, ids
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _d_ids: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 13
+        logits, ids, mask = ctx.saved_tensors
+        balance, z = ctx.coefficients
+        _k, softmax, _renormalize, _scale = ctx.weighting
+        d_logits = _route_backward(grad, logits, ids, *ctx.weighting)
+        if balance:
+            gradient = _loss_gradient if softmax else _sigmoid_balance_gradient
+            d_logits = d_logits + gradient(ctx.loss_scale * balance, logits, ids, mask)
+        if z:
+            d_logits = d_logits + _loss_gradient(ctx.loss_scale * z, logits, None, mask)
+        return d_logits, *[None] * 12
+
+
+def _loss_gradient(d_loss: Tensor, logits: Tensor, ids: Tensor | None, mask: Tensor | None) -> Tensor:
+    """Of the balance loss with ids, and of the z-loss without."""
+    _loss, factor, counts = _router_loss(logits, ids, mask)
+    d_logits: Tensor = _router_loss_backward(d_loss, logits, mask, factor, None if ids is None else counts)
+    return d_logits
+
+
+def _sigmoid_balance_gradient(d_loss: Tensor, logits: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor:
+    wide = widened(logits, mask)
+    return (_loss_gradient(d_loss, F.logsigmoid(wide), ids, mask) * wide.neg().sigmoid()).to(logits.dtype)

@@ -1,0 +1,73 @@
+"""What the layer has to know of FSDP2. PyTorch has no public way to ask, so this file alone reads its state."""
+
+import dataclasses
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_map_only
+
+
+def mesh_that_shards(module: torch.nn.Module) -> DeviceMesh | None:
+    """The mesh over which FSDP2 reduces the gradients of the module's own parameters."""
+    units = (unit for unit in _units() if any(each._module_info.module is module for each in unit.fsdp_params))
+    return next((unit.mesh_info.mesh for unit in units), None)
+
+
+def gradient_divisor(ranks: list[int]) -> float:
+    """Within a backward pass: what to divide the sum of these ranks' gradients of a stack of experts by.
+
+    That is their number, unless the FSDP2 units around the experts have been told to divide by something else. The
+    experts then end up divided like the rest of the model, whether or not they have a unit to themselves.
+    """
+    own = outer = None
+    for unit in _units():
+        if unit._training_state.name != "PRE_BACKWARD":
+            continue
+        if any(each.is_dtensor and len(each._orig_size) == 3 for each in unit.fsdp_params):
+            own = own or unit
+        elif set(ranks) <= set(unit.mesh_info.mesh.mesh.flatten().tolist()):
+            outer = outer or unit
+    if outer is None:
+        return len(ranks)
+    if (everyone := outer.mesh_info.mesh.size()) > len(ranks) * (1 if own is None else own.mesh_info.mesh.size()):
+        raise RuntimeError(
+            f"FSDP spans {everyone} ranks, but nothing averages the experts of ranks {ranks} with their copies on the "
+            "others. Give ExpertParallel a 2-D mesh of all ranks, or fully_shard the experts along the other axis"
+        )
+    return len(ranks) * _divisor_over_mean(outer) / (1 if own is None else _divisor_over_mean(own))
+
+
+@torch.compiler.disable
+def spare_routing_weights(experts: Any) -> None:
+    """FSDP2 casts all of a unit's inputs to its parameters' type. From now on it leaves out the routing weights."""
+    state = experts._get_fsdp_state()
+    policy = state._mp_policy
+    if policy.cast_forward_inputs and policy.param_dtype is not None:
+        state._mp_policy = dataclasses.replace(policy, cast_forward_inputs=False)
+        for module in state._modules:
+            spared = 2 if module is experts else None
+            module.register_forward_pre_hook(partial(_cast_inputs, policy.param_dtype, spared), with_kwargs=True)
+
+
+def _cast_inputs(dtype: torch.dtype, spared: int | None, _module: object, arguments: Any, options: Any) -> Any:
+    def cast(value: Any) -> Any:
+        return tree_map_only(Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, value)
+
+    return tuple(each if place == spared else cast(each) for place, each in enumerate(arguments)), cast(options)
+
+
+def _divisor_over_mean(unit: Any) -> float:
+    factor = unit.gradient_divide_factor
+    return 1.0 if factor is None else float(factor / unit.mesh_info.mesh.size())
+
+
+def _units() -> Iterator[Any]:
+    """The parameter groups of this process, inner before outer, which is the order in which they are made."""
+    for reference in list(_module_state_mapping.values()):
+        state = getattr(reference(), "__dict__", {})
+        yield from filter(None, state.get("_fsdp_param_groups", [state.get("_fsdp_param_group")]))
