@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from moefuse.distributed import ExpertParallel, clip_grad_norm_, data_parallel, parameter_groups
+from moefuse.distributed import ExpertParallel, data_parallel
 from moefuse.nn import MoE
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, LAYERS, TOKENS = 64, 32, 16, 4, 2, 256
@@ -26,7 +26,8 @@ class Block(torch.nn.Module):
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__()
         self.norm = torch.nn.RMSNorm(HIDDEN)
-        self.moe = ExpertParallel(MoE(HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, renormalize=True), mesh)
+        moe = MoE(HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, renormalize=True, balance_coefficient=0.01)
+        self.moe = ExpertParallel(moe, mesh)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + self.moe(self.norm(x))
@@ -40,7 +41,7 @@ def train(mesh: DeviceMesh, steps: int, resume: Path | None = None, save: Path |
     blocks = [Block(mesh) for _ in range(LAYERS)]
     model = torch.nn.Sequential(*blocks, torch.nn.Linear(HIDDEN, HIDDEN)).to(device)
     replicated = data_parallel(model)
-    optimizer = torch.optim.AdamW(parameter_groups(model), lr=1e-2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
     def state() -> dict:
         return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, optimizer), strict=True))
@@ -55,8 +56,8 @@ def train(mesh: DeviceMesh, steps: int, resume: Path | None = None, save: Path |
         x = torch.randn(TOKENS, HIDDEN, device=device)
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
             loss = torch.nn.functional.mse_loss(replicated(x), torch.tanh(x @ mixing))
-        (loss + 0.01 * sum(block.moe.router.balance_loss() for block in blocks)).backward()
-        clip_grad_norm_(model, 1.0)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         losses[step] = loss.detach()

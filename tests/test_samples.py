@@ -1,4 +1,4 @@
-"""The manual's code. A page's samples run in order, as one script; other tests run those that need ranks or a build."""
+"""The manual's code. A page's samples run in order, as one script; those that need ranks or a build are left out."""
 
 import warnings
 
@@ -10,7 +10,7 @@ import moefuse
 from support import experts_case
 
 OPTIONAL_PACKAGES = {"transformers", "peft"}
-ELSEWHERE = {"docs/distributed.md", "docs/install.md"}
+ELSEWHERE = {"docs/deepep.md", "docs/distributed.md", "docs/install.md"}
 
 
 def readme_setting():

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -328,10 +328,6 @@ def test_fsdp_in_mixed_precision(device):
             assert_same(got[name], want[name], 3 * TOLERANCE[torch.bfloat16], name)
 
 
-# The optimiser's groups differ from layout to layout.
-BY_PARAMETER = StateDictOptions(flatten_optimizer_state_dict=True)
-
-
 def train_and_save(device, spread, folder):
     model = Model(device)
     trainers = {"spread": Trainer(copy.deepcopy(model), spread), "single": Trainer(model)}
@@ -347,12 +343,30 @@ def load_and_train(device, spread, folder):
     state = state_of(resumed)
     dcp.load(state, checkpoint_id=folder / "sharded")
     for trainer, loaded in (resumed, state), (single, torch.load(folder / "single.pt")):
-        set_state_dict(trainer.model, trainer.optimizer, **loaded, options=BY_PARAMETER)
+        set_state_dict(trainer.model, trainer.optimizer, **loaded)
+    check_steps(resumed, single, [2], device)
+
+
+@two_ranks
+@on_every_rank
+def test_an_optimiser_that_was_saved_with_a_group_for_each_mesh_resumes(device, tmp_path):
+    def with_two_groups(trainer):
+        sharded = [[each for each in trainer.model.parameters() if isinstance(each, DTensor) == it] for it in (0, 1)]
+        trainer.optimizer = torch.optim.AdamW([{"params": each} for each in sharded], lr=0.02, eps=1e-3)
+        return trainer
+
+    model = Model(device)
+    before, single = with_two_groups(Trainer(copy.deepcopy(model), experts_with_ddp)), Trainer(model)
+    check_steps(before, single, range(2), device)
+    dcp.save(state_of(before), checkpoint_id=tmp_path)
+    resumed = Trainer(Model(device), experts_with_ddp)
+    dcp.load(state := state_of(resumed), checkpoint_id=tmp_path)
+    set_state_dict(resumed.model, resumed.optimizer, **state)
     check_steps(resumed, single, [2], device)
 
 
 def state_of(trainer):
-    model, optimizer = get_state_dict(trainer.model, trainer.optimizer, options=BY_PARAMETER)
+    model, optimizer = get_state_dict(trainer.model, trainer.optimizer)
     return {"model_state_dict": model, "optim_state_dict": optimizer}
 
 

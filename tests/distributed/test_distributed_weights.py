@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from moefuse.distributed import _layer
 from moefuse.distributed._exchange import PARTS, Link
@@ -76,10 +77,11 @@ def test_sharded_weights_give_the_references_outcome(device, routing, dtype):
     assert_identical(*({name: each[name] for name in PER_TOKEN if name in each} for each in (got, again)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("routing", ROUTINGS)
 @on_every_rank
-def test_all_ranks_send_in_parts_if_one_has_much_work(device, routing):
-    case = whole_case(device, routing=routing, extras=True)
+def test_all_ranks_send_in_parts_if_one_has_much_work(device, routing, dtype):
+    case = whole_case(device, dtype, routing, extras=True)
     with messages() as sent, mock.patch.object(_layer, "WORK_FOR_PARTS", 10**9 if is_last() else 0):
         check_outcome(own_part(case).run(), case, case.tolerance)
     assert len(sent) == 7 * PARTS
@@ -92,6 +94,14 @@ def test_rows_are_under_way_while_each_part_computes_forward_and_backward(device
         case.forward().backward(case.grad)
     assert len(schedule.under_way_at_layer) == 2 * PARTS and min(schedule.under_way_at_layer) > 0
     assert schedule.under_way == 0
+
+
+@on_every_rank
+def test_a_recomputation_that_ends_early_leaves_no_rows_under_way(device):
+    case = own_part(whole_case(device)).training("x", "down")
+    with mock.patch.object(_layer, "WORK_FOR_PARTS", 0), Schedule() as schedule:
+        checkpoint(case.forward, use_reentrant=False).backward(case.grad)
+    assert len(schedule.under_way_at_layer) == 3 * PARTS and schedule.under_way == 0
 
 
 class Schedule(TorchDispatchMode):

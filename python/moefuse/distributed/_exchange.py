@@ -73,10 +73,15 @@ def exchange(
         return _start(ways[part], part_copies[part].spread(x_parts[part]), *[each[part] for each in columns])
 
     outbound, inbound = [dispatch(0)], []
-    for part in range(parts):
-        if part + 1 < parts:
-            outbound.append(dispatch(part + 1))
-        inbound.append(_start(ways[part].back(), layer(*outbound.pop(0)())))
+    try:
+        for part in range(parts):
+            if part + 1 < parts:
+                outbound.append(dispatch(part + 1))
+            inbound.append(_start(ways[part].back(), layer(*outbound.pop(0)())))
+    except Exception:  # A checkpoint ends its recomputation by one. PyTorch would keep unawaited rows for ever.
+        for arrivals in outbound + inbound:
+            arrivals()
+        raise
     sums = [each.sum(*arrivals()) for each, arrivals in zip(part_copies, inbound, strict=True)]
     return sums[0] if parts == 1 else torch.cat(sums)
 

@@ -62,7 +62,7 @@ def shake_hands(group: dist.ProcessGroup, counts: Tensor, wishes: Wishes, terms:
     return Agreement(sent[:parts], received[:parts], needs_grad)
 
 
-@torch.library.custom_op("moefuse::_shake_hands", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("moefuse::_shake_hands", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _shake_hands(counts: Tensor, fields: Sequence[int], group_name: str) -> Tensor:
     """On the host: the rows sent and received, [2, PARTS, ranks], then the number of parts and `needs_grad`."""
     counts = torch.nn.functional.pad(counts, (0, 0, 0, PARTS - len(counts)))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -58,6 +59,13 @@ def _run(
     tokens, ids, weights = (torch.atleast_2d(each).flatten(0, -2) for each in (x, expert_ids, expert_weights))
     tokens = tokens.to(cast_type(x, autocast_type(x)))  # Before they travel, which halves the bytes.
     ids = ids.where((ids >= 0) & (ids < experts), -1).int()
+    is_traced = torch.compiler.is_compiling()
+    if is_traced and x.numel() == 0:  # A compiler cannot index an empty tensor, so add a token that goes nowhere.
+        tokens, ids, weights = (
+            F.pad(tokens, (0, 0, 0, 1)),
+            F.pad(ids, (0, 0, 0, 1), value=-1),
+            F.pad(weights, (0, 0, 0, 1)),
+        )
     terms = Terms(
         num_experts=experts,
         hidden_size=tokens.shape[1],
@@ -69,7 +77,6 @@ def _run(
         trainable_weights=sum([stack.requires_grad for stack in stacks.values()]),
         the_rest=_checksum(autocast_type(x), *[_facts(name, options[name]) for name in sorted(options)]),
     )
-    is_traced = torch.compiler.is_compiling()
     work = 0 if is_traced or group.size() == 1 else ids.numel() * terms.hidden_size * terms.intermediate_size
     wishes = Wishes(tokens.requires_grad, weights.requires_grad, work >= WORK_FOR_PARTS, is_traced)
     per_rank = experts // group.size()
@@ -81,7 +88,7 @@ def _run(
     local_layer = partial(layer, **options | shards)
     out = exchange(local_layer, Link(group.group_name), (tokens, ids, weights), needs, sent, received, per_rank)
     # Not a view, from which an in-place operation such as `out += x` would drop FSDP's backward hook.
-    out = torch.ops.aten._unsafe_view(out, x.shape)
+    out = torch.ops.aten._unsafe_view(out if x.numel() else out[:0], x.shape)
     return out if shared is None else out.add(shared, alpha=shared_weight).to(out.dtype)
 
 
