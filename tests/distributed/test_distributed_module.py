@@ -107,12 +107,12 @@ def test_a_selective_checkpoint_keeps_the_exchange_and_compiles_whole(device, co
         return checkpoint(lambda x: layer(x).square().sum(), x, use_reentrant=False, context_fn=keep)
 
     call = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager") if compiled else call
-    for sizes in [20, 9, 13, 5], [7, 30, 2, 11]:
+    for sizes in [20, 9, 13, 5], [7, 0, 2, 11]:
         batches = [torch.randn(size, HIDDEN, requires_grad=True) for size in sizes[: dist.get_world_size()]]
         x = batches[dist.get_rank()].detach().requires_grad_()
         call(x).backward()
         sum(single(batch).square().sum() for batch in batches).backward()
-        assert_same(x.grad, batches[dist.get_rank()].grad, 1e-5, "dx")
+        torch.testing.assert_close(x.grad, batches[dist.get_rank()].grad)
     assert_same(layer.experts.down_proj.grad, single.experts.down_proj.grad / len(batches), 1e-5, "down_proj")
     assert all_to_alls(lambda: call(x).backward()) == 8
 

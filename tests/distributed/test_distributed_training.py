@@ -309,7 +309,7 @@ def test_fsdp_leaves_the_routing_weights_wide(device):
     options = {"mesh": mesh_of(2), "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
     outer, x = MoE(HIDDEN, INNER, EXPERTS, TOP_K, shared_intermediate_size=8), torch.randn(9, HIDDEN)
     nested = copy.deepcopy(outer)
-    fully_shard(nested.experts, **options)
+    nested.experts = checkpoint_wrapper(fully_shard(nested.experts, **options))
     assert torch.equal(*(fully_shard(moe, **options)(x) for moe in (outer, nested)))
 
 

@@ -279,6 +279,7 @@ def test_wrong_use_is_named():
         (["bias_rate"], lambda: nn.Router(HIDDEN, 8, 2).update_bias()),
         (["z_coefficient", "nan"], lambda: make("cpu", z_coefficient=torch.nan)),
         (["Router", "Linear"], lambda: nn.set_loss_scale(torch.nn.Linear(1, 1), 2.0)),
+        (["meta"], lambda: nn.set_loss_scale(make("meta"), 2.0)),
         (["last call"], lambda: make("cpu").router.counts()),
         (["x", "32", "31"], lambda: make("cpu")(torch.ones(4, 31))),
         (["mask", "4", "5"], lambda: make("cpu")(torch.ones(4, 32), torch.ones(5).bool())),

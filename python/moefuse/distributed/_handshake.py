@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moefuse.distributed._exchange import PARTS
+from moefuse.distributed._shards import group_named
 from moefuse.nn._recomputation import is_recomputing
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -66,7 +67,7 @@ def shake_hands(group: dist.ProcessGroup, counts: Tensor, wishes: Wishes, terms:
 def _shake_hands(counts: Tensor, fields: Sequence[int], group_name: str) -> Tensor:
     """On the host: the rows sent and received, [2, PARTS, ranks], then the number of parts and `needs_grad`."""
     counts = torch.nn.functional.pad(counts, (0, 0, 0, PARTS - len(counts)))
-    rows, (failed, *columns) = _swap(dist.distributed_c10d._resolve_process_group(group_name), counts, [0, *fields])
+    rows, (failed, *columns) = _swap(group_named(group_name), counts, [0, *fields])
     if any(failed):
         ranks = [rank for rank, flag in enumerate(failed) if flag]
         raise ValueError(f"ranks {ranks} of the experts' group had wrong arguments or failed. Their errors say more")

@@ -40,7 +40,7 @@ def _once_for_each_mesh(_cls: type, operator: Any, _types: Any, arguments: Any, 
     places_by_mesh = _places_by_mesh(*filter(is_list, arguments))
     if len(places_by_mesh) < 2:
         return NotImplemented
-    results = {}
+    results: dict[int, Tensor] = {}
     for places in places_by_mesh.values():
         part = [[each[place] for place in places] if is_list(each) else each for each in arguments]
         if operator._opname in ("_fused_sgd_", "_fused_adagrad_") and _lie_alike(*part[:2]):

@@ -28,6 +28,11 @@ def expert_group(weight: DTensor) -> dist.ProcessGroup:
     return weight.device_mesh.get_group(split[0])
 
 
+def group_named(name: Any) -> dist.ProcessGroup:
+    """Operators take a process group by its name."""
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
 def require_ascending(mesh: DeviceMesh, axis: int) -> None:
     """PyTorch deals shards out by rank in the group, but slices and saves them by place in the mesh."""
     ranks, ascends = _layout_of(mesh)
@@ -80,7 +85,7 @@ def _average(grad: Tensor, ranks: Sequence[int], replica_groups: str, follows_fs
     mean = grad.new_empty(grad.shape)
     torch.div(grad, gradient_divisor(list(ranks)) if follows_fsdp else len(ranks), out=mean)
     for name in filter(None, replica_groups.split(",")):
-        dist.all_reduce(mean, group=dist.distributed_c10d._resolve_process_group(name))
+        dist.all_reduce(mean, group=group_named(name))
     return mean
 
 

@@ -86,16 +86,16 @@ def _tie_copies(parameters: list[DTensor], group: dist.ProcessGroup) -> None:
             continue
         copies = dist.new_group(holders, _timeout_of(group), use_local_synchronization=True)
         for shard in shards:
-            dist.broadcast(shard.detach().to_local(), group=copies, group_src=0)
+            dist.broadcast(shard.to_local().detach(), group=copies, group_src=0)
             trains = shard.requires_grad  # One that is frozen now may train later.
             shard.requires_grad_().register_hook(partial(_mean_over, copies))
             shard.requires_grad_(trains)
 
 
-def _mean_over(group: dist.ProcessGroup, grad: DTensor | None) -> DTensor:
+def _mean_over(group: dist.ProcessGroup, grad: DTensor | None) -> Any:
     if grad is None:
         raise RuntimeError("accumulate_into_main_grad needs ExpertParallel's mesh to span all of data_parallel's ranks")
-    mean: DTensor = grad / group.size()
+    mean: Any = grad / group.size()
     dist.all_reduce(mean.detach().to_local(), group=group)
     return mean
 

@@ -12,7 +12,7 @@ def is_recomputing() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def outside_checkpoint(effect: Callable[..., None], *arguments: Any) -> None:
+def outside_checkpoint(effect: Callable[..., object], *arguments: Any) -> None:
     """While compiling: lets `effect` change Python's state within a checkpoint, in the forward pass alone."""
     torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(effect, *arguments)
 

@@ -86,8 +86,8 @@ class MoE(torch.nn.Module):
         Tokens where mask [...] is false are padding: they may hold anything, reach no expert, give zeros, and count
         for nothing.
         """
+        mask = checked_mask(x, mask, self.hidden_size)
         if mask is not None:
-            mask = checked_mask(x, mask, self.hidden_size)
             x = x.where(mask[..., None], 0)  # The router's weight gradient sums over all tokens, and 0 · NaN is NaN.
         weights, ids = self.router(x, mask, expert_ids=expert_ids)
         shared, experts = None, self.experts
@@ -95,9 +95,10 @@ class MoE(torch.nn.Module):
             ones = weights.new_ones((*x.shape[:-1], 1))
             first_or_none = ids.new_zeros(ones.shape) if mask is None else mask[..., None].int() - 1
             shared = self.shared_expert(x, first_or_none, ones)
-        if hasattr(type(experts), "_get_fsdp_state"):
-            from moefuse.distributed._fsdp import spare_routing_weights
+        for part in experts.modules():
+            if hasattr(type(part), "_get_fsdp_state"):
+                from moefuse.distributed._fsdp import spare_routing_weights
 
-            spare_routing_weights(experts)
+                spare_routing_weights(part)
         out: Tensor = experts(x, ids, weights, shared=shared)
         return out

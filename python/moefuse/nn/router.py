@@ -274,11 +274,13 @@ class Router(torch.nn.Module):
 def set_loss_scale(model: torch.nn.Module, scale: float | Tensor) -> None:
     """Tells the routers in `model` by what the loss is multiplied before backward, for their own losses to follow.
 
-    It holds from the next forward pass on, in compiled code and CUDA graphs too. A tensor is not waited for.
+    Call it before the forward pass. It reaches compiled code and CUDA graphs too, and does not wait for a tensor.
     """
     routers = [module for module in model.modules() if isinstance(module, Router)]
     if not routers:
         raise ValueError(f"model must contain a moefuse.nn.Router, but {type(model).__name__} has none")
+    if any(router.weight.is_meta for router in routers):
+        raise ValueError("model is on the meta device, where its routers cannot keep a scale")
     value = scale.detach().reshape(()) if isinstance(scale, Tensor) else scale
     for router in routers:
         router._state.on(router.weight.device).loss_scale.fill_(value)
