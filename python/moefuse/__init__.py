@@ -3,8 +3,8 @@
 import importlib
 from types import ModuleType
 
-from moefuse import compat, formats, integrations, jit, layouts, lora, nn, quant, reference
-from moefuse._layer.experts import moe_experts
+from moefuse import compat, formats, fp8, integrations, jit, layouts, lora, nn, quant, reference
+from moefuse._layer.experts import grouped_experts, moe_experts
 from moefuse._products.addmm import grouped_addmm, grouped_addmm_
 from moefuse._products.finalize import grouped_matmul_finalize_routing
 from moefuse._products.grouped import grouped_mm
@@ -23,8 +23,10 @@ __all__ = [
     "block_sparse_weight_grad",
     "compat",
     "formats",
+    "fp8",
     "grouped_addmm",
     "grouped_addmm_",
+    "grouped_experts",
     "grouped_matmul_finalize_routing",
     "grouped_mm",
     "integrations",

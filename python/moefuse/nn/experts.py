@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._layer.experts import ACTIVATIONS, moe_experts
+from moefuse._layer.activations import ACTIVATIONS
+from moefuse._layer.experts import is_fp8, moe_experts
+from moefuse.nn._initialization import uniform_
 
 
 class Experts(torch.nn.Module):
@@ -14,6 +16,8 @@ class Experts(torch.nn.Module):
     The parameters are named and laid out as in Transformers: `gate_up_proj` [E, 2I, H] ([E, I, H] for an ungated
     activation), `down_proj` [E, H, I] and, with `bias`, `gate_up_proj_bias` and `down_proj_bias`.
     """
+
+    precision: str | None = None  # for modules that were pickled without one
 
     def __init__(
         self,
@@ -27,6 +31,7 @@ class Experts(torch.nn.Module):
         limit: float | None = None,
         alpha: float = 1.702,
         accumulate_into_main_grad: bool = False,
+        precision: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -37,6 +42,7 @@ class Experts(torch.nn.Module):
                 raise ValueError(f"{name} must not be negative, got {size}")
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+        is_fp8(precision)
         gated = ACTIVATIONS[activation]
         if limit is not None and not gated:
             raise ValueError(f"limit needs a gated activation, got {activation!r}")
@@ -49,6 +55,7 @@ class Experts(torch.nn.Module):
         self.limit = limit
         self.alpha = alpha
         self.accumulate_into_main_grad = accumulate_into_main_grad
+        self.precision = precision
 
         def per_expert(*shape: int) -> torch.nn.Parameter:
             return torch.nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
@@ -64,9 +71,9 @@ class Experts(torch.nn.Module):
         """Initialise each expert as `torch.nn.Linear` would: uniform within ±1/√fan_in."""
         for weight, bias in (self.gate_up_proj, self.gate_up_proj_bias), (self.down_proj, self.down_proj_bias):
             bound = max(weight.shape[-1], 1) ** -0.5
-            torch.nn.init.uniform_(weight, -bound, bound)
+            uniform_(weight, bound)
             if bias is not None:
-                torch.nn.init.uniform_(bias, -bound, bound)
+                uniform_(bias, bound)
 
     def forward(
         self,
@@ -97,6 +104,7 @@ class Experts(torch.nn.Module):
             shared=shared,
             shared_weight=shared_weight,
             accumulate_into_main_grad=self.accumulate_into_main_grad,
+            precision=self.precision,
             **lora,
         )
 
@@ -104,5 +112,5 @@ class Experts(torch.nn.Module):
         return (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, activation={self.activation!r}, "
-            f"bias={self.down_proj_bias is not None}"
+            f"bias={self.down_proj_bias is not None}, precision={self.precision!r}"
         )

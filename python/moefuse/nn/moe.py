@@ -12,9 +12,9 @@ from moefuse.nn.router import Router, checked_mask
 class MoE(torch.nn.Module):
     """A `router`, its `experts` and, with a `shared_intermediate_size`, a `shared_expert` that every token passes.
 
-    The options from `score` to `fp32_logits` are `Router`'s, and those from `activation` to `alpha` are `Experts`'s.
-    After a call, `router` gives the counts and the auxiliary losses. The parts meet only through their `forward`, so
-    any of them can be wrapped or replaced.
+    The options from `score` to `z_coefficient` are `Router`'s, and those from `activation` to `precision` are
+    `Experts`'s. After a call, `router` gives the counts and the auxiliary losses. The parts meet only through their
+    `forward`, so any of them can be wrapped or replaced.
     """
 
     def __init__(
@@ -32,11 +32,14 @@ class MoE(torch.nn.Module):
         scale: float = 1.0,
         bias_rate: float | None = None,
         fp32_logits: bool = False,
+        balance_coefficient: float = 0.0,
+        z_coefficient: float = 0.0,
         activation: str = "swiglu",
         bias: bool = False,
         interleaved: bool = False,
         limit: float | None = None,
         alpha: float = 1.702,
+        precision: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -55,6 +58,8 @@ class MoE(torch.nn.Module):
             scale=scale,
             bias_rate=bias_rate,
             fp32_logits=fp32_logits,
+            balance_coefficient=balance_coefficient,
+            z_coefficient=z_coefficient,
             device=device,
             dtype=dtype,
         )
@@ -65,6 +70,7 @@ class MoE(torch.nn.Module):
             interleaved=interleaved,
             limit=limit,
             alpha=alpha,
+            precision=precision,
             device=device,
             dtype=dtype,
         )
@@ -86,10 +92,15 @@ class MoE(torch.nn.Module):
         if mask is not None:
             x = x.where(mask[..., None], 0)  # The router's weight gradient sums over all tokens, and 0 · NaN is NaN.
         weights, ids = self.router(x, mask, expert_ids=expert_ids)
-        shared = None
+        shared, experts = None, self.experts
         if self.shared_expert is not None:
             ones = weights.new_ones((*x.shape[:-1], 1))
             first_or_none = ids.new_zeros(ones.shape) if mask is None else mask[..., None].int() - 1
             shared = self.shared_expert(x, first_or_none, ones)
-        out: Tensor = self.experts(x, ids, weights, shared=shared)
+        for part in experts.modules():
+            if hasattr(type(part), "_get_fsdp_state"):
+                from moefuse.distributed._fsdp import spare_routing_weights
+
+                spare_routing_weights(part)
+        out: Tensor = experts(x, ids, weights, shared=shared)
         return out

@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from moefuse._layer.experts import ACTIVATIONS, moe_experts
+from moefuse._layer.activations import ACTIVATIONS
+from moefuse._layer.experts import moe_experts
 from moefuse.formats import PackedWeights, quantize
 from moefuse.formats.packed import kernel_order
 from moefuse.nn._float_experts import read_experts
