@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moefuse._router.eager import directly
 from moefuse._router.losses import _router_loss, _router_loss_backward, widened
 from moefuse._router.route import _route, _route_backward
 
@@ -17,7 +18,7 @@ class RouteWithLosses(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, mask: Tensor | None, loss_scale: Tensor, balance: float, z: float, *options: Any
     ) -> tuple[Tensor, Tensor]:
-        weights, ids = _route(logits, *options)
+        weights, ids = directly(_route, logits, *options)
         ctx.save_for_backward(logits, ids, mask)
         ctx.loss_scale, ctx.coefficients, ctx.weighting = loss_scale, (balance, z), options[:4]
         ctx.mark_non_differentiable(ids)
@@ -31,7 +32,7 @@ class RouteWithLosses(torch.autograd.Function):
         logits, ids, mask = ctx.saved_tensors
         balance, z = ctx.coefficients
         _k, softmax, _renormalize, _scale = ctx.weighting
-        d_logits = _route_backward(grad, logits, ids, *ctx.weighting)
+        d_logits = directly(_route_backward, grad, logits, ids, *ctx.weighting)
         if balance:
             gradient = _loss_gradient if softmax else _sigmoid_balance_gradient
             d_logits = d_logits + gradient(ctx.loss_scale * balance, logits, ids, mask)
@@ -42,8 +43,8 @@ class RouteWithLosses(torch.autograd.Function):
 
 def _loss_gradient(d_loss: Tensor, logits: Tensor, ids: Tensor | None, mask: Tensor | None) -> Tensor:
     """Of the balance loss with ids, and of the z-loss without."""
-    _loss, factor, counts = _router_loss(logits, ids, mask)
-    d_logits: Tensor = _router_loss_backward(d_loss, logits, mask, factor, None if ids is None else counts)
+    _loss, factor, counts = directly(_router_loss, logits, ids, mask)
+    d_logits: Tensor = directly(_router_loss_backward, d_loss, logits, mask, factor, None if ids is None else counts)
     return d_logits
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moefuse._library import Primitive, publish, refuse_second_derivative, require_one_device, require_tensors
 from moefuse._limits import MAX_ROWS, require_limit
+from moefuse._router.eager import differentiable, directly
 from moefuse._router.route import is_softmax
 
 count_experts = Primitive("_count_experts")
@@ -26,14 +27,14 @@ def balance_loss(logits: Tensor, ids: Tensor, mask: Tensor | None = None, *, sco
     mask = as_flags(mask)
     if not is_softmax(score) and logits.is_floating_point():
         logits = F.logsigmoid(widened(logits, mask))  # The softmax of these is each sigmoid over the sum of all.
-    loss: Tensor = _router_loss(logits, ids, mask)[0]
+    loss: Tensor = _loss(logits, ids, mask)[0]
     return loss
 
 
 def z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
     """The mean of logsumexp(logits)² over the tokens where mask [...] is true. Without any, the loss is 0."""
     require_tensors(logits=logits)
-    loss: Tensor = _router_loss(logits, None, as_flags(mask))[0]
+    loss: Tensor = _loss(logits, None, as_flags(mask))[0]
     return loss
 
 
@@ -79,15 +80,15 @@ def _fake_router_loss_backward(_grad: Tensor, logits: Tensor, *_rest: Any) -> Te
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     logits, ids, mask = inputs
-    _loss, factor, counts = output
+    _value, factor, counts = output
     ctx.save_for_backward(logits, mask, factor, None if ids is None else counts)
     ctx.mark_non_differentiable(factor)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tensor | None, ...]:
-    return None if grad is None else _router_loss_backward(grad, *ctx.saved_tensors), None, None
+    return None if grad is None else directly(_router_loss_backward, grad, *ctx.saved_tensors), None, None
 
 
-_router_loss.register_autograd(_differentiate, setup_context=_remember)
+_loss = differentiable(_router_loss, _differentiate, _remember)
 refuse_second_derivative(_router_loss_backward, "a router loss")

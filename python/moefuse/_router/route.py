@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moefuse._library import Primitive, publish, refuse_second_derivative, require_one_device, require_tensors
+from moefuse._router.eager import differentiable, directly
 
 SCORES = ("softmax", "sigmoid")
 
@@ -43,7 +44,7 @@ def route(
     """
     require_tensors(logits=logits)
     bias = bias.detach() if isinstance(bias, Tensor) else bias
-    weights, ids = _route(logits, k, is_softmax(score), renormalize, scale, bias, groups, top_groups, expert_ids)
+    weights, ids = choose(logits, k, is_softmax(score), renormalize, scale, bias, groups, top_groups, expert_ids)
     return weights, ids
 
 
@@ -80,8 +81,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, _d_ids: None) -> tuple[Tensor | None, ...]:
-    return None if grad is None else _route_backward(grad, *ctx.saved_tensors, *ctx.weighting), *[None] * 8
+    return None if grad is None else directly(_route_backward, grad, *ctx.saved_tensors, *ctx.weighting), *[None] * 8
 
 
-_route.register_autograd(_differentiate, setup_context=_remember)
+choose = differentiable(_route, _differentiate, _remember)
 refuse_second_derivative(_route_backward, "route")

@@ -11,7 +11,7 @@ from torch import Tensor
 from moefuse._library import require_tensors
 from moefuse._router.auxiliary import RouteWithLosses
 from moefuse._router.losses import as_flags, balance_loss, count_experts, z_loss
-from moefuse._router.route import _route, is_softmax
+from moefuse._router.route import choose, is_softmax
 from moefuse.nn._initialization import uniform_
 from moefuse.nn._recomputation import add_once_, is_recomputing, outside_checkpoint
 from moefuse.nn._replicas import replica_groups
@@ -105,7 +105,7 @@ class Router(torch.nn.Module):
         self.fp32_logits = fp32_logits
         self.balance_coefficient = balance_coefficient
         self.z_coefficient = z_coefficient
-        _route(torch.empty(0, num_experts, device="cpu"), *self._options())  # Refuses wrong options now.
+        choose(torch.empty(0, num_experts, device="cpu"), *self._options())  # Refuses wrong options now.
 
         self.weight = torch.nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
         bias = None if bias_rate is None else torch.empty(num_experts, device=device, dtype=torch.float32)
@@ -146,7 +146,7 @@ class Router(torch.nn.Module):
             losses = state.on(logits.device).loss_scale, self.balance_coefficient, self.z_coefficient
             weights, ids = RouteWithLosses.apply(logits, mask, *losses, *options)  # type: ignore[no-untyped-call]
         else:
-            weights, ids = _route(logits, *options)
+            weights, ids = choose(logits, *options)
         if mask is not None:
             weights, ids = weights.where(mask[..., None], 0), ids.where(mask[..., None], -1)
 
@@ -206,7 +206,7 @@ class Router(torch.nn.Module):
             return F.linear(x.float(), self.weight.float())
 
     def _options(self, bias: Tensor | None = None, expert_ids: Tensor | None = None) -> tuple[Any, ...]:
-        """The arguments of `_route` after the logits."""
+        """The arguments of `choose` after the logits."""
         weighting = self.top_k, is_softmax(self.score), self.renormalize, self.scale
         return *weighting, bias, self.groups, self.top_groups, expert_ids
 
