@@ -58,12 +58,13 @@ int main(int count, char** words) {
   constexpr auto kNone = std::nullopt;
   constexpr int64_t kFloats = 0, kSwiglu = 0;
   const auto call_layer = [&](const char* name, int results, const auto&... more) {
-    return call(name, results, x, /*offs*/ kNone, weights,                                       //
-                gate_up, /*quantised*/ kNone, kNone, kNone, kFloats, /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,
-                /*up*/ kNone, kNone, kNone, kNone, kFloats,                                          //
-                down, /*quantised*/ kNone, kNone, kNone, kFloats, /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,
-                kSwiglu, /*interleaved*/ false, /*limit*/ kNone, /*alpha*/ 1.0, /*scale_inputs*/ false, /*fp8*/ false,
-                /*autocast*/ kNone, more...);
+    return call(
+        name, results, x, /*offs*/ kNone, weights,  //
+        gate_up, /*quantised*/ kNone, kNone, kNone, kFloats, /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,
+        /*up*/ kNone, kNone, kNone, kNone, kFloats,  //
+        down, /*quantised*/ kNone, kNone, kNone, kFloats, /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,
+        kSwiglu, /*interleaved*/ false, /*limit*/ kNone, /*alpha*/ 1.0, /*scale_inputs*/ false, /*fp8*/ false,
+        /*autocast*/ kNone, more...);
   };
   const auto kept = call_layer("moefuse::_experts", 5, ids, /*shared*/ kNone, /*shared_weight*/ 1.0, /*keep_h*/ true);
   const auto grads = call_layer("moefuse::_experts_backward", 11, /*grad*/ x, kept[1], kept[2], kept[3], kept[4],

@@ -191,7 +191,9 @@ def on_sorted_rows(case, *, weighted=True):
 def on_packed(case, quantize):
     """The same call on the frozen weights that `quantize(stack, parts)` gives. The reference has their values."""
     stacks = [name for name in ("gate_up", "up", "down") if name in case.arguments]
-    halves = "up" not in stacks and case.arguments.get("activation") not in UNGATED and not case.arguments.get("interleaved")
+    halves = (
+        "up" not in stacks and case.arguments.get("activation") not in UNGATED and not case.arguments.get("interleaved")
+    )
     packed = {name: quantize(case[name], 1 + (halves and name == "gate_up")) for name in stacks}
 
     def exact(**arguments):

@@ -26,7 +26,7 @@ MODULES = [
     ".jit",
     ".layouts",
 ]
-MODULES += [".lora", ".nn", ".quant", ".reference"]
+MODULES += [".lora", ".nn", ".quant", ".reference", ".fp8"]
 
 
 def public_callables():

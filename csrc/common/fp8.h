@@ -71,7 +71,7 @@ struct CastRows {
 // Casts matrices in blocks of 128 x 128. It speaks of the lines in which they are stored, whichever axis those are.
 struct CastMatrices {
   int groups, lines, length;
-  Floats source;   // or, if `is_cast`, codes: those keep their scales, and are only moved
+  Floats source;  // or, if `is_cast`, codes: those keep their scales, and are only moved
   bool is_cast;
   int64_t group_stride, line_stride;
 

@@ -36,17 +36,20 @@ Tensor fp8_sums(const Fp8Product& product, int group, Range rows, Range depth) {
   const bool in_panels = pairs.split == Split::kDepth;
   const auto code = [&](const Operand& operand, int layer, int outer, int64_t k) {
     if (in_panels) layer = k / kFp8Block, k %= kFp8Block;
-    return decode_e4m3(*advance<const uint8_t>(operand.data, 2 * (layer * operand.group_stride + outer * operand.outer_stride) + k));
+    return decode_e4m3(
+        *advance<const uint8_t>(operand.data, 2 * (layer * operand.group_stride + outer * operand.outer_stride) + k));
   };
   const int64_t first = 2 * int64_t{depth.begin};
   const Tensor a = matrix_of(rows.size(), 2 * depth.size(), [&](int line, int i) {
     const int row = gathered(pairs.gather, rows.begin + line);
     if (row < 0) return 0.f;
-    return code(pairs.a, 0, row, first + i) * product.a_scales.data[(first + i) / kFp8Block * product.a_scales.block_stride + row];
+    return code(pairs.a, 0, row, first + i) *
+           product.a_scales.data[(first + i) / kFp8Block * product.a_scales.block_stride + row];
   });
   const ColumnScales& scales = product.b_scales;
   const Tensor b = matrix_of(pairs.columns.count, 2 * depth.size(), [&](int column, int i) {
-    return code(pairs.b, group, column, first + i) * (scales.data ? scales.of(group, column)[i / kFp8Block * scales.depth_stride] : 1);
+    return code(pairs.b, group, column, first + i) *
+           (scales.data ? scales.of(group, column)[i / kFp8Block * scales.depth_stride] : 1);
   });
   const Tensor sums = torch::stable::empty({rows.size(), pairs.columns.count}, kRealType<float>);
   multiply_into(sums, a, torch::stable::transpose(b, 0, 1));
@@ -76,11 +79,14 @@ void run(const CastMatrices& cast) {
         cast.codes[group * cast.codes_group_stride + line * cast.codes_line_stride + place] = code;
     };
     if (cast.is_cast) {
-      for (int i = 0; i < kFp8Block * kFp8Block; ++i) put(i, exists(i) ? static_cast<const uint8_t*>(cast.source.data)[index(i)] : 0);
+      for (int i = 0; i < kFp8Block * kFp8Block; ++i)
+        put(i, exists(i) ? static_cast<const uint8_t*>(cast.source.data)[index(i)] : 0);
       return;
     }
     cast.scales[group * cast.scales_group_stride + top * cast.scales_line_stride + left * cast.scales_length_stride] =
-        cast_together(kFp8Block * kFp8Block, power_scale, [&](int i) { return exists(i) ? cast.source.get<float>(index(i)) : 0.f; }, put);
+        cast_together(
+            kFp8Block * kFp8Block, power_scale,
+            [&](int i) { return exists(i) ? cast.source.get<float>(index(i)) : 0.f; }, put);
   });
 }
 
@@ -104,7 +110,8 @@ void run(const CastSlots& cast) {
         const int first = block % cast.part_blocks() * kFp8Block;
         const int64_t start = row * width + block / cast.part_blocks() * cast.part_width + first;
         cast.row_scales[int64_t{block} * cast.order.rows + row] = cast_together(
-            kFp8Block, power_scale, [&](int i) { return first + i < cast.part_width ? cast.source.get<float>(start + i) : 0.f; },
+            kFp8Block, power_scale,
+            [&](int i) { return first + i < cast.part_width ? cast.source.get<float>(start + i) : 0.f; },
             [&](int i, uint8_t code) { cast.row_codes[(row * blocks + block) * kFp8Block + i] = code; });
       }
     }
@@ -113,9 +120,9 @@ void run(const CastSlots& cast) {
         const int other = i < rows.count ? gathered(cast.other_rows, rows.first + i) : -1;
         return other < 0 ? 0.f : cast.source.get<float>((rows.first + i) * width + column) * cast.other_scales[other];
       };
-      cast.panel_scales[panel * width + column] = cast_together(kFp8Block, power_scale, value, [&](int i, uint8_t code) {
-        cast.panel_codes[(panel * width + column) * kFp8Block + i] = code;
-      });
+      cast.panel_scales[panel * width + column] = cast_together(
+          kFp8Block, power_scale, value,
+          [&](int i, uint8_t code) { cast.panel_codes[(panel * width + column) * kFp8Block + i] = code; });
     }
   });
 }

@@ -50,7 +50,9 @@ Tensor multiply(const Problem& problem, const Operand& b, int columns, int group
   Tensor sums = torch::stable::empty({rows.size(), columns}, kRealType<T>);
   if (depth.size() == 0) return torch::stable::zero_(sums);
 
-  const auto start = [&](const Operand& operand) { return advance<const T>(operand.data, group * operand.group_stride); };
+  const auto start = [&](const Operand& operand) {
+    return advance<const T>(operand.data, group * operand.group_stride);
+  };
   Axis a_rows = {rows, problem.a.outer_stride}, a_depth = {depth, problem.a.depth_stride};
   (problem.split == Split::kRows ? a_rows : a_depth).gather = problem.gather;
   multiply_into(sums, real_matrix(start(problem.a), a_rows, a_depth),

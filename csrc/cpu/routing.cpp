@@ -76,7 +76,9 @@ void run(const SortRows& sort) {
     auto* weights = static_cast<Real<T>*>(sort.row_weights);
     in_parallel(sort.order.rows, sort.width, [&](int64_t row) {
       const int token = sort.order.is_grouped(row) ? sort.order.token_of(row) : -1;
-      const auto value = [&](int i) { return token < 0 ? 0 : load<T, 1>(sort.source.data, token * sort.source_stride + i)[0]; };
+      const auto value = [&](int i) {
+        return token < 0 ? 0 : load<T, 1>(sort.source.data, token * sort.source_stride + i)[0];
+      };
       Real<T> factor = weights ? weights[row] : 1;
       if (sort.powers) {
         float greatest = 0;

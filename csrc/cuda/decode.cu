@@ -9,8 +9,9 @@ constexpr int kWarps = 8;
 constexpr int kBatch = 4;  // loads in flight for each lane
 
 template <int kBytes>
-using Word = std::conditional_t<kBytes == 8, uint64_t,
-                                std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>;
+using Word =
+    std::conditional_t<kBytes == 8, uint64_t,
+                       std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>;
 
 template <class T, int kBits, int V>
 __global__ __launch_bounds__(kWarps* kWarp) void decode_rows(const __grid_constant__ Decode decode) {
@@ -24,7 +25,8 @@ __global__ __launch_bounds__(kWarps* kWarp) void decode_rows(const __grid_consta
   if (row >= w.rows || !decode.is_needed(group)) return;
 
   const Codes* line = reinterpret_cast<const Codes*>(w.line(group, row));
-  const int64_t first_block = w.blocks_of(group, row), start = blockIdx.y * decode.group_stride + row * decode.row_stride;
+  const int64_t first_block = w.blocks_of(group, row),
+                start = blockIdx.y * decode.group_stride + row * decode.row_stride;
   const float outer = w.outer_of(group, row);
   for (int first = lane_index() * V; first < w.columns; first += kBatch * kWarp * V) {
     Codes codes[kBatch];

@@ -10,7 +10,7 @@ namespace {
 enum Decoder { kScratch, kHopper, kThin };  // as `Overrides::decoder` numbers them
 
 // In rows for each expert. A kernel decodes a weight again for each tile of rows, which scratch does once.
-constexpr int kMostThinRows = 96, kMostThinRowsOnHopper = 8;
+constexpr int kMostThinRows = 64, kMostThinRowsOnHopper = 8;
 constexpr int kMostHopperRows = 768;
 
 }  // namespace
@@ -27,12 +27,14 @@ bool try_run(Context& context, const PackedProduct& packed, const AnyEpilogue& e
 // A library around a user's activation does without, since it is built while the user waits.
 #if defined(MOEFUSE_WITH_SM90) && !defined(MOEFUSE_ACTIVATION)
   on_hopper = context.gpu().is_tuned() && takes_whole_chunks(epilogue) && sm90::can_load(packed);
-  if (on_hopper && is_best(kHopper, kMostHopperRows) && !(is_best(kThin, kMostThinRowsOnHopper) && portable::can_load(packed, epilogue))) {
+  if (on_hopper && is_best(kHopper, kMostHopperRows) &&
+      !(is_best(kThin, kMostThinRowsOnHopper) && portable::can_load(packed, epilogue))) {
     with_half_type(product.dtype, [&](auto type) { sm90::multiply<decltype(type)>(context, packed, epilogue); });
     return true;
   }
 #endif
-  if (!is_best(kThin, on_hopper ? kMostThinRowsOnHopper : kMostThinRows) || !portable::can_load(packed, epilogue)) return false;
+  if (!is_best(kThin, on_hopper ? kMostThinRowsOnHopper : kMostThinRows) || !portable::can_load(packed, epilogue))
+    return false;
   portable::multiply(context, packed, epilogue);
   return true;
 }

@@ -58,7 +58,8 @@ void run(Context& context, const WeightGrad& grad) {
   const int64_t rows = grad.order.rows;
   if (rows == 0) return;
   if (!grad.partners) return launch(context, threads_for(rows), weight_grad<float, 1, 1>, grad);
-  const bool aligned = aligned_rows(grad.tokens.data, grad.token_stride) && aligned_rows(grad.partners.data, grad.width);
+  const bool aligned =
+      aligned_rows(grad.tokens.data, grad.token_stride) && aligned_rows(grad.partners.data, grad.width);
   with_packs(grad.tokens.dtype, aligned, [&](auto type, auto size) {
     launch(context, threads_for(rows * kWarp), weight_grad<decltype(type), decltype(size)::value, kWarp>, grad);
   });

@@ -107,7 +107,8 @@ class Scheduler {
       begin_ = covered_;
       end_ = product_.rows;
     }
-    const bool due = group < product_.groups + has_rest && tiling_.window.holds(group) && (!by_depth || length_class(end_ - begin_) == walk_);
+    const bool due = group < product_.groups + has_rest && tiling_.window.holds(group) &&
+                     (!by_depth || length_class(end_ - begin_) == walk_);
     tickets_end_ = __shfl_sync(kAllLanes, tickets_end_, kWarp - 1) + running_sum(due ? pairs(begin_, end_) : 0);
     return true;
   }

@@ -37,7 +37,8 @@ __global__ __launch_bounds__(kWarps* kWarp) void sort_rows(const SortRows sort) 
 #pragma unroll
       for (int j = 0; j < V; ++j) greatest = fmaxf(greatest, fabsf(pack[j]));
     });
-    const float power = SortRows::power_for(factor, bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<int>(greatest))));
+    const float power =
+        SortRows::power_for(factor, bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<int>(greatest))));
     if (lane_index() == 0) sort.powers[row] = power, weights[row] = factor / power;
     factor = power;
   }
@@ -53,9 +54,11 @@ __global__ __launch_bounds__(kWarps* kWarp) void sort_rows(const SortRows sort) 
 
 void run(Context& context, const SortRows& sort) {
   if (sort.order.rows == 0) return;
-  const bool aligned = aligned_rows(sort.source.data, sort.source_stride) && aligned_rows(sort.out, sort.out_stride | sort.width);
+  const bool aligned =
+      aligned_rows(sort.source.data, sort.source_stride) && aligned_rows(sort.out, sort.out_stride | sort.width);
   with_packs(sort.source.dtype, aligned, [&](auto type, auto size) {
-    launch(context, {dim3(ceil_div(sort.order.rows, kWarps)), kWarps * kWarp}, sort_rows<decltype(type), decltype(size)::value>, sort);
+    launch(context, {dim3(ceil_div(sort.order.rows, kWarps)), kWarps * kWarp},
+           sort_rows<decltype(type), decltype(size)::value>, sort);
   });
 }
 

@@ -82,7 +82,8 @@ const Argument& Argument::has_rank(int64_t rank, const char* axes) const {
 
 const Argument& Argument::has_shape(const Sizes& sizes, const char* axes) const {
   const auto actual = tensor_.sizes();
-  if (!std::equal(sizes.begin(), sizes.end(), actual.begin(), actual.end())) check_shape(name_, actual.vec(), sizes, axes);
+  if (!std::equal(sizes.begin(), sizes.end(), actual.begin(), actual.end()))
+    check_shape(name_, actual.vec(), sizes, axes);
   return *this;
 }
 

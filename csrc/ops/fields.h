@@ -1,5 +1,5 @@
-// Operators with many arguments take them as one struct. Its `fields(visit)` calls `visit(prefix, name, member)` for each, and
-// that one list gives both the flat schema and the way from PyTorch's stack to the struct.
+// Operators with many arguments take them as one struct. Its `fields(visit)` calls `visit(prefix, name, member)` for
+// each, and that one list gives both the flat schema and the way from PyTorch's stack to the struct.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -18,15 +18,24 @@ std::string schema_of() {
   Arguments().fields([&](const char* prefix, const char* name, const auto& member) {
     using T = std::decay_t<decltype(member)>;
     text += text.empty() ? "(" : ", ";
-    if constexpr (std::is_same_v<T, Tensor>) text += "Tensor ";
-    else if constexpr (std::is_same_v<T, OptionalTensor>) text += "Tensor? ";
-    else if constexpr (std::is_same_v<T, WrittenTensor>) text += std::string("Tensor(") + char('a' + written++) + "!)? ";
-    else if constexpr (std::is_same_v<T, bool>) text += "bool ";
-    else if constexpr (std::is_same_v<T, int64_t>) text += "int ";
-    else if constexpr (std::is_same_v<T, double>) text += "float ";
-    else if constexpr (std::is_same_v<T, std::optional<double>>) text += "float? ";
-    else if constexpr (std::is_same_v<T, std::optional<ScalarType>>) text += "ScalarType? ";
-    else static_assert(!sizeof(T), "no schema type; PyTorch leaks a string's memory, so pass a number");
+    if constexpr (std::is_same_v<T, Tensor>)
+      text += "Tensor ";
+    else if constexpr (std::is_same_v<T, OptionalTensor>)
+      text += "Tensor? ";
+    else if constexpr (std::is_same_v<T, WrittenTensor>)
+      text += std::string("Tensor(") + char('a' + written++) + "!)? ";
+    else if constexpr (std::is_same_v<T, bool>)
+      text += "bool ";
+    else if constexpr (std::is_same_v<T, int64_t>)
+      text += "int ";
+    else if constexpr (std::is_same_v<T, double>)
+      text += "float ";
+    else if constexpr (std::is_same_v<T, std::optional<double>>)
+      text += "float? ";
+    else if constexpr (std::is_same_v<T, std::optional<ScalarType>>)
+      text += "ScalarType? ";
+    else
+      static_assert(!sizeof(T), "no schema type; PyTorch leaks a string's memory, so pass a number");
     text += std::string(prefix) + name;
   });
   return text + ")";

@@ -104,7 +104,8 @@ bool is_dense(const Tensor& tensor) { return tensor.is_contiguous() && starts_al
 bool has_dense_matrices(const Tensor& matrices) {
   if (is_dense(matrices) || is_dense(swap_last_axes(matrices))) return true;
   const int inner = is_transposed(matrices) ? 1 : 2;
-  return starts_aligned(matrices) && matrices.stride(inner) == 1 && matrices.stride(3 - inner) == matrices.size(inner) &&
+  return starts_aligned(matrices) && matrices.stride(inner) == 1 &&
+         matrices.stride(3 - inner) == matrices.size(inner) &&
          matrices.stride(0) >= matrices.size(1) * matrices.size(2) && matrices.stride(0) % 4 == 0;
 }
 

@@ -8,7 +8,17 @@ from hypothesis import strategies as st
 import moefuse
 from moefuse import reference
 from moefuse.formats import quantize
-from support import GATED, HALF_TYPES, LAYOUTS, experts_case, on_packed, on_sorted_rows, reordered, saved_bytes, with_up_apart
+from support import (
+    GATED,
+    HALF_TYPES,
+    LAYOUTS,
+    experts_case,
+    on_packed,
+    on_sorted_rows,
+    reordered,
+    saved_bytes,
+    with_up_apart,
+)
 from support_compare import assert_close
 from support_fp8 import TOLERANCE, in_fp8
 from support_packed import FORMATS
@@ -53,7 +63,11 @@ def test_scales_that_change_from_block_to_block(device, choose, fp8_wgrad, slabs
 @given(data=st.data())
 def test_random_combinations(device, choose, data):
     torch.manual_seed(data.draw(st.integers(0, 2**16)))
-    choose(fp8_wgrad=data.draw(st.integers(0, 1)), window=data.draw(st.integers(0, 2)), slabs=data.draw(st.sampled_from([0, 4])))
+    choose(
+        fp8_wgrad=data.draw(st.integers(0, 1)),
+        window=data.draw(st.integers(0, 2)),
+        slabs=data.draw(st.sampled_from([0, 4])),
+    )
     is_sorted, width = data.draw(st.booleans()), st.integers(3, 20).map(lambda n: 16 * n)
     activation = data.draw(st.sampled_from(["swiglu", "swiglu_oai", "geglu", "gelu_tanh", "relu2"]))
     case = experts_case(
@@ -75,7 +89,9 @@ def test_random_combinations(device, choose, data):
         case = on_packed(case, FORMATS[format])
     else:
         layout = data.draw(st.sampled_from(["column_major", "padded", "odd_offset", "outer_axes_swapped"]))
-        case = case.map(LAYOUTS[layout], *data.draw(st.sets(st.sampled_from(["x", "gate_up", "down", "grad"]), min_size=1)))
+        case = case.map(
+            LAYOUTS[layout], *data.draw(st.sets(st.sampled_from(["x", "gate_up", "down", "grad"]), min_size=1))
+        )
     in_fp8(case).check()
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
-from support import Recorder, GATED, HALF_TYPES, LAYOUTS, UNGATED, experts_case
+from support import GATED, HALF_TYPES, LAYOUTS, UNGATED, Recorder, experts_case
 from support_compare import assert_close, assert_identical
 
 

@@ -8,7 +8,17 @@ from hypothesis import strategies as st
 import moefuse
 from moefuse._layer.activations import ACTIVATIONS, number_of
 from moefuse._layer.arguments import LEAVES, ForwardOnly, Kept, Layer
-from support import FLOAT_TYPES, GATED, HALF_TYPES, LAYOUTS, UNGATED, experts_case, on_sorted_rows, reordered, with_up_apart
+from support import (
+    FLOAT_TYPES,
+    GATED,
+    HALF_TYPES,
+    LAYOUTS,
+    UNGATED,
+    experts_case,
+    on_sorted_rows,
+    reordered,
+    with_up_apart,
+)
 from support_compare import assert_close
 
 RANKS = {"gate_up": 8, "down": 16}
@@ -29,7 +39,9 @@ def test_python_names_the_operators_arguments_rightly():
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 @pytest.mark.parametrize(("hidden", "inner"), [(72, 40), (136, 200), (21, 13)])
 def test_up_apart(device, dtype, hidden, inner):
-    with_up_apart(experts_case(device, dtype, sizes=SIZES, hidden=hidden, inner=inner, extras=True, ranks=RANKS)).check()
+    with_up_apart(
+        experts_case(device, dtype, sizes=SIZES, hidden=hidden, inner=inner, extras=True, ranks=RANKS)
+    ).check()
 
 
 @pytest.mark.parametrize("swapped", [["gate_up", "up"], ["up"], ["gate_up"]], ids="+".join)
@@ -69,7 +81,9 @@ def test_sorted_rows(device, dtype, weighted, scale_inputs):
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 @pytest.mark.parametrize("options", [{}, {"scale_inputs": True}, {"precision": "fp8"}], ids=str)
 def test_rows_past_the_last_group_may_hold_anything(device, dtype, options):
-    case = on_sorted_rows(experts_case(device, dtype, sizes=SIZES, k=1, hidden=80, inner=48, extras=True, ranks=RANKS, **options))
+    case = on_sorted_rows(
+        experts_case(device, dtype, sizes=SIZES, k=1, hidden=80, inner=48, extras=True, ranks=RANKS, **options)
+    )
     case = case.but(offs=case["offs"].clamp(max=200))
     clean = case.run()
     for name in "x", "row_weights", "grad":
@@ -109,7 +123,9 @@ def test_random_combinations(device, data):
     layout = data.draw(st.sampled_from([name for name in LAYOUTS if "expanded" not in name]))
     # A kink's slope flips where h is rounded across it.
     kinked = activation in ("relu", "reglu") and case["x"].dtype != torch.float32
-    case.map(LAYOUTS[layout], data.draw(st.sampled_from(case.tensors))).check(tolerance=0.2 if kinked else 1.5 * case.tolerance)
+    case.map(LAYOUTS[layout], data.draw(st.sampled_from(case.tensors))).check(
+        tolerance=0.2 if kinked else 1.5 * case.tolerance
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +133,10 @@ def test_random_combinations(device, data):
     [
         ({"activation": "silu"}, "up needs a gated activation"),
         ({"interleaved": True}, "interleaved must be False"),
-        ({"up": torch.zeros(5, 8, 72, dtype=torch.bfloat16)}, r"up must have shape \[E, I, H\], like the gates, that is"),
+        (
+            {"up": torch.zeros(5, 8, 72, dtype=torch.bfloat16)},
+            r"up must have shape \[E, I, H\], like the gates, that is",
+        ),
         ({"precision": "int8"}, "precision must be None or 'fp8'"),
     ],
 )

@@ -8,7 +8,16 @@ from hypothesis import strategies as st
 import moefuse
 from moefuse import PackedWeights
 from moefuse.formats import quantize
-from support import FLOAT_TYPES, HALF_TYPES, check_forward, experts_case, on_packed, on_sorted_rows, saved_bytes, with_up_apart
+from support import (
+    FLOAT_TYPES,
+    HALF_TYPES,
+    check_forward,
+    experts_case,
+    on_packed,
+    on_sorted_rows,
+    saved_bytes,
+    with_up_apart,
+)
 from support_packed import DECODERS, FORMATS
 
 RANKS = {"gate_up": 8, "down": 16}

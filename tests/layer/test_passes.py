@@ -47,7 +47,9 @@ def test_a_split_backward_adds_to_main_grad_once(device):
 def test_a_retained_graph_keeps_h(device):
     case = experts_case(device).training()
     out = case.forward()
-    first, second = (torch.autograd.grad(out, case["gate_up"], case.grad, retain_graph=keep)[0] for keep in (True, False))
+    first, second = (
+        torch.autograd.grad(out, case["gate_up"], case.grad, retain_graph=keep)[0] for keep in (True, False)
+    )
     assert torch.equal(first, second)
 
 
@@ -108,7 +110,9 @@ def test_calls_leak_no_host_memory():
 
 def test_a_failed_allocation_raises_quietly(device, capfd):
     a, b = (torch.zeros(shape, device=device, dtype=torch.bfloat16) for shape in ((2**24, 0), (1, 0, 2**24)))
-    error, words = (torch.OutOfMemoryError, "CUDA out of memory") if device == "cuda" else (RuntimeError, "can't allocate")
+    error, words = (
+        (torch.OutOfMemoryError, "CUDA out of memory") if device == "cuda" else (RuntimeError, "can't allocate")
+    )
     with pytest.raises(error, match=words):
         moefuse.grouped_mm(a, b, offs=torch.tensor([0], device=device))
     assert not capfd.readouterr().err

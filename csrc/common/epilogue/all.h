@@ -14,13 +14,10 @@ namespace moefuse {
 using AnyEpilogue = std::variant<Store, Addmm, Activate, ActivateGrad, Finalize>;
 
 // Calls `body` with the epilogue that `any` holds, as std::visit does on the host alone.
-template <class Body, class... Epilogues>
+template <size_t kIndex = 0, class Body, class... Epilogues>
 MOEFUSE_INLINE void with_epilogue(const std::variant<Epilogues...>& any, Body&& body) {
-  const auto call = [&](const auto* epilogue) {
-    if (epilogue) body(*epilogue);
-    return epilogue != nullptr;
-  };
-  (void)(call(std::get_if<Epilogues>(&any)) || ...);
+  if (const auto* epilogue = std::get_if<kIndex>(&any)) return body(*epilogue);
+  if constexpr (kIndex + 1 < sizeof...(Epilogues)) with_epilogue<kIndex + 1>(any, body);
 }
 
 // Whether it takes the fp32 sums unrounded.
@@ -45,8 +42,8 @@ MOEFUSE_INLINE bool transposes([[maybe_unused]] const Epilogue& epilogue) {
 // Whether the epilogue can take as many columns at a time as fill 16 bytes.
 template <class... Epilogues>
 bool takes_whole_chunks(const std::variant<Epilogues...>& any) {
-  return std::visit([](const auto& each) { return each.takes_packs_of(kTakesSums<std::decay_t<decltype(each)>> ? 4 : 8); },
-                    any);
+  return std::visit(
+      [](const auto& each) { return each.takes_packs_of(kTakesSums<std::decay_t<decltype(each)>> ? 4 : 8); }, any);
 }
 
 }  // namespace moefuse

@@ -1,11 +1,13 @@
 // Quantised weights as checkpoints hold them: codes packed along the inputs, and a scale for each block of them.
 //
-// A weight is value(code) * (scale * outer) in fp32, rounded to the type of the product. Every decoder gives those bits.
+// A weight is value(code) * (scale * outer) in fp32, rounded to the type of the product. Every decoder gives those
+// bits.
 #pragma once
 
 #include "common/formats/e2m1.h"
 #include "common/formats/e4m3.h"
 #include "common/formats/nf4.h"
+#include "common/formats/scales.h"
 #include "common/product.h"
 
 namespace moefuse {
@@ -15,25 +17,6 @@ enum class Element : int { kFloat, kInt8, kInt4, kE2m1, kNf4, kE4m3, kInt8Panels
 
 constexpr int bits_of(Element element) { return element == Element::kInt8 || element == Element::kE4m3 ? 8 : 4; }
 
-enum class ScaleType : int { kE8m0, kE4m3, kBFloat16, kFloat16, kFloat32 };
-
-MOEFUSE_INLINE constexpr int size_of(ScaleType type) {
-  return type <= ScaleType::kE4m3 ? 1 : type == ScaleType::kFloat32 ? 4 : 2;
-}
-
-// From the low bits of a word.
-MOEFUSE_INLINE float decode_scale(ScaleType type, uint32_t word) {
-  switch (type) {
-    case ScaleType::kE8m0:
-      word &= 0xff;
-      return bit_cast<float>(word << 23 | (word == 0 || word == 0xff ? 0x400000u : 0));  // 2^-127 and NaN
-    case ScaleType::kE4m3: return decode_e4m3(word);
-    case ScaleType::kBFloat16: return widen(BFloat16{uint16_t(word)});
-    case ScaleType::kFloat16: return widen(Float16{uint16_t(word)});
-    default: return bit_cast<float>(word);
-  }
-}
-
 // What the 4-bit codes stand for. Integers count from 0 here, and have their zero point taken off.
 struct Codebook {
   float value[16];
@@ -41,7 +24,9 @@ struct Codebook {
   static Codebook of(Element element) {
     Codebook book;
     for (int code = 0; code < 16; ++code)
-      book.value[code] = element == Element::kE2m1 ? decode_e2m1(code) : element == Element::kNf4 ? decode_nf4(code) : code;
+      book.value[code] = element == Element::kE2m1  ? decode_e2m1(code)
+                         : element == Element::kNf4 ? decode_nf4(code)
+                                                    : code;
     return book;
   }
 };
@@ -74,25 +59,28 @@ struct PackedMatrices {
   // The index of the row's first block.
   MOEFUSE_INLINE int64_t blocks_of(int group, int row) const {
     const unsigned in_part = row >= part_rows ? row - part_rows : row;
-    return (int64_t{part_of(group, row)} * blocks_down + (block_rows > 1 ? in_part / block_rows : in_part)) * blocks_across;
+    return (int64_t{part_of(group, row)} * blocks_down + (block_rows > 1 ? in_part / block_rows : in_part)) *
+           blocks_across;
   }
 
   MOEFUSE_INLINE float outer_of(int group, int row) const { return outer ? outer[part_of(group, row)] : 1; }
   MOEFUSE_INLINE float zero_of(int64_t block) const { return zeros ? zeros[block] : usual_zero; }
 
   MOEFUSE_INLINE uint32_t scale_word(int64_t block) const {
-    const int size = size_of(scale_type);
+    const int size = scale_type.bytes;
     return size == 1   ? static_cast<const uint8_t*>(scales)[block]
            : size == 2 ? static_cast<const uint16_t*>(scales)[block]
                        : static_cast<const uint32_t*>(scales)[block];
   }
 
-  MOEFUSE_INLINE float scale_of(int64_t block) const { return decode_scale(scale_type, scale_word(block)); }
+  MOEFUSE_INLINE float scale_of(int64_t block) const { return scale_type.decode(scale_word(block)); }
 
   // For kernels that do not divide: the shift from a row of a part, or a column, to its block; -1 if there is none.
   int row_shift() const { return shift_for(block_rows, part_rows); }
   int column_shift() const { return shift_for(block_columns, columns); }
-  static int shift_for(int block, int extent) { return block >= extent ? 30 : block & (block - 1) ? -1 : __builtin_ctz(block); }
+  static int shift_for(int block, int extent) {
+    return block >= extent ? 30 : block & (block - 1) ? -1 : __builtin_ctz(block);
+  }
 
   // `book` holds the codebook's values, wherever they are quickest to look up.
   MOEFUSE_INLINE float value_of(uint32_t code, const float* book) const {

@@ -8,7 +8,8 @@ namespace moefuse::cuda::portable {
 
 // Hands a tile's sums from `row0` on, which lie in shared memory, to the epilogue, a row to a warp.
 template <class T, int kRows, int kStride, class Op>
-__device__ void finish_rows(const float (&results)[kRows][kStride], const Problem& product, const Tile& tile, int row0, const Op& op) {
+__device__ void finish_rows(const float (&results)[kRows][kStride], const Problem& product, const Tile& tile, int row0,
+                            const Op& op) {
   using Value = typename Op::Value;
   const bool has_bias = product.bias && tile.group < product.groups;
   for (int line = threadIdx.x / kWarp; line < min(kRows, tile.row_end - row0); line += blockDim.x / kWarp) {

@@ -39,8 +39,9 @@ class FloatTile {
 #pragma unroll 1
     for (int i = 0; i < parts; ++i) {
       const auto& [depth, a, b] = product_.extensions[max(i - 1, 0)];
-      const Part part = i == 0 ? Part{product_.a, product_.b, product_.gather, tile_.depth_begin, tile_.depth_end, product_.up_gap()}
-                               : Part{a, b, {}, 0, depth, 0};
+      const Part part =
+          i == 0 ? Part{product_.a, product_.b, product_.gather, tile_.depth_begin, tile_.depth_end, product_.up_gap()}
+                 : Part{a, b, {}, 0, depth, 0};
       if (part.begin == part.end) continue;
       const bool b_along = lies_along_depth(product_.b);
       if (!kFull || lies_along_depth(product_.a)) {

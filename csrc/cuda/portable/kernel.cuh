@@ -68,8 +68,8 @@ __global__ __launch_bounds__(kThreads, 2) void tensor_core_gemm(const __grid_con
 
 template <class Loop, class AnyProduct, class Epilogues>
 void launch_loop(Context& context, const AnyProduct& product, const Epilogues& epilogue, const Launch& prepared) {
-  launch(context, prepared.shape, tensor_core_gemm<Loop, AnyProduct, Epilogues>, product, prepared.tiling, epilogue, prepared.wide,
-         prepared.transposed);
+  launch(context, prepared.shape, tensor_core_gemm<Loop, AnyProduct, Epilogues>, product, prepared.tiling, epilogue,
+         prepared.wide, prepared.transposed);
 }
 
 }  // namespace moefuse::cuda::portable

@@ -30,28 +30,33 @@ struct Share {
   // `begin` to `end` count. The second half of the lines lies `gap` bytes further.
   template <Block kBlock, class Exists>
   __device__ __forceinline__ void copy(uint32_t panel, const uint8_t* chunk, uint32_t stride,
-                                       const int (&sources)[P::kCopies], Exists exists, int begin, int end, int64_t gap = 0) const {
+                                       const int (&sources)[P::kCopies], Exists exists, int begin, int end,
+                                       int64_t gap = 0) const {
     if (P::kLines < P::kLinesAtOnce && line >= P::kLines) return;
     const bool empty = kBlock == Block::kEdge && (end <= 0 || begin >= P::kChunkElements);
     if (kBlock == Block::kEdge && !empty && (begin > 0 || end < P::kChunkElements))
       return copy_cut(panel, chunk, stride, sources, exists, begin, end, gap);
 #pragma unroll
     for (int i = 0; i < P::kCopies; ++i)
-      copy_chunk(place(panel, i), in_line(chunk + (2 * i >= P::kCopies ? gap : 0), sources[i], stride), !empty && exists(sources[i]));
+      copy_chunk(place(panel, i), in_line(chunk + (2 * i >= P::kCopies ? gap : 0), sources[i], stride),
+                 !empty && exists(sources[i]));
   }
 
  private:
   // cp.async could stop early too, but memcheck holds it to the whole chunk.
   template <class Exists>
   __device__ __forceinline__ void copy_cut(uint32_t panel, const uint8_t* chunk, uint32_t stride,
-                                           const int (&sources)[P::kCopies], Exists exists, int begin, int end, int64_t gap) const {
+                                           const int (&sources)[P::kCopies], Exists exists, int begin, int end,
+                                           int64_t gap) const {
 #pragma unroll 1
     for (int byte = 0; byte < kChunkBytes; ++byte) {
       const bool counts = byte * 8 / P::kBits >= begin && byte * 8 / P::kBits < end;
       uint32_t values[P::kCopies];
 #pragma unroll
       for (int i = 0; i < P::kCopies; ++i)
-        values[i] = counts && exists(sources[i]) ? __ldca(in_line(chunk + byte + (2 * i >= P::kCopies ? gap : 0), sources[i], stride)) : 0;
+        values[i] = counts && exists(sources[i])
+                        ? __ldca(in_line(chunk + byte + (2 * i >= P::kCopies ? gap : 0), sources[i], stride))
+                        : 0;
 #pragma unroll
       for (int i = 0; i < P::kCopies; ++i)
         asm volatile("st.shared.u8 [%0], %1;" ::"r"(place(panel, i) + byte), "r"(values[i]) : "memory");
@@ -90,7 +95,8 @@ class LengthwiseLoader {
   __device__ __forceinline__ void load(uint32_t panel, int depth, bool wanted = true) const {
     const int element = depth + share_.element, lines = wanted ? INT_MAX : 0;
     const auto exists = [&](int line) { return within(line, lines); };
-    share_.template copy<kBlock>(panel, place_(element), stride_, sources_, exists, begin_ - element, end_ - element, gap_);
+    share_.template copy<kBlock>(panel, place_(element), stride_, sources_, exists, begin_ - element, end_ - element,
+                                 gap_);
   }
 
  private:

@@ -1,6 +1,6 @@
 // The thin GEMM: packed weights by a few rows, as in generation, where the time goes to reading the weights once.
 //
-// A CTA takes 128 columns of up to 32 rows, and a warp 16 columns over half of the depth. The weights are the tensor
+// A CTA takes 128 columns of up to 16 rows, and a warp 16 columns over half of the depth. The weights are the tensor
 // cores' first operand, and go from global memory straight to registers. Each lane takes 16 neighbouring bytes of two
 // lines, and the same depths of the rows: the order within a sum does not matter. A table in shared memory turns a byte
 // into values, which are then scaled in 16 bits.
@@ -13,7 +13,7 @@ namespace {
 
 using ThinEpilogue = std::variant<Store, Activate>;
 
-constexpr int kRows = 32, kSlabs = 2, kColumns = kSlabs * kSlab;
+constexpr int kRows = 16, kSlabs = 2, kColumns = kSlabs * kSlab;
 constexpr int kStrip = 16, kStrips = kColumns / kStrip, kThreads = 2 * kStrips * kWarp;
 constexpr int kBatch = 8, kBatches = kRows / kBatch;  // rows of one instruction
 constexpr int kLaneBytes = 16, kStepBytes = 4 * kLaneBytes;
@@ -42,7 +42,9 @@ __device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c
   return a;
 }
 
-__device__ __forceinline__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 template <class T, int kBits, bool kHasZeros>
 class Strip {
@@ -50,7 +52,11 @@ class Strip {
 
  public:
   __device__ Strip(const Thin& thin, const Tile& tile, const Shared& shared)
-      : thin_(thin), w_(thin.packed.w), product_(thin.packed.product), tile_(tile), table_(&shared.table[0][lane_index()]) {
+      : thin_(thin),
+        w_(thin.packed.w),
+        product_(thin.packed.product),
+        tile_(tile),
+        table_(&shared.table[0][lane_index()]) {
     const int steps = ceil_div(w_.line_bytes(), kStepBytes), middle = steps / 2 * kStepBytes;
     begin_ = is_second_half() ? middle : 0;
     end_ = tile.blocks == 0 ? 0 : is_second_half() ? w_.line_bytes() : middle;
@@ -68,7 +74,8 @@ class Strip {
 #pragma unroll
     for (const int line : lines_) {
       prefetch(w_.line(tile_.group, line) + byte);
-      prefetch(advance<const char>(w_.scales, (w_.blocks_of(tile_.group, line) + block_at(byte)) * size_of(w_.scale_type)));
+      prefetch(
+          advance<const char>(w_.scales, (w_.blocks_of(tile_.group, line) + block_at(byte)) * w_.scale_type.bytes));
     }
   }
 
@@ -82,8 +89,9 @@ class Strip {
       const int row = batch * kBatch + lane_index() / 4;
       rows[batch] = tile_.has_rows_from(row) ? gathered(product_.gather, tile_.row0 + row) : -1;
     }
-    const int64_t blocks[] = {w_.blocks_of(tile_.group, lines_[0]), w_.blocks_of(tile_.group, lines_[1])};
-    const float outers[] = {w_.outer_of(tile_.group, lines_[0]) * thin_.unit, w_.outer_of(tile_.group, lines_[1]) * thin_.unit};
+    const int blocks[] = {int(w_.blocks_of(tile_.group, lines_[0])), int(w_.blocks_of(tile_.group, lines_[1]))};
+    const float outers[] = {w_.outer_of(tile_.group, lines_[0]) * thin_.unit,
+                            w_.outer_of(tile_.group, lines_[1]) * thin_.unit};
 #pragma unroll 1
     for (int first = begin_; first < end_; first += kStepBytes) {
       if ((first - begin_) % kBytesAhead == 0) prefetch_from(first + kBytesAhead);
@@ -92,18 +100,21 @@ class Strip {
       uint4 codes[2];
       Factors factors[2][kLaneDepth / 16];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) codes[i] = __ldg(reinterpret_cast<const uint4*>(w_.line(tile_.group, lines_[i]) + byte));
+      for (int i = 0; i < 2; ++i)
+        codes[i] = __ldg(reinterpret_cast<const uint4*>(w_.line(tile_.group, lines_[i]) + byte));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         factors[i][0] = factors_of(blocks[i] + block_at(byte), outers[i]);
-        if constexpr (kBits == 4) factors[i][1] = thin_.column_shift == 4 ? factors_of(blocks[i] + block_at(byte) + 1, outers[i]) : factors[i][0];
+        if constexpr (kBits == 4)
+          factors[i][1] =
+              thin_.column_shift == 4 ? factors_of(blocks[i] + block_at(byte) + 1, outers[i]) : factors[i][0];
       }
 #pragma unroll
       for (int eighth = 0; eighth < kLaneDepth / 8; ++eighth) {
-        const uint4 upper = decode(codes[0], eighth, factors[0][eighth / 2]), lower = decode(codes[1], eighth, factors[1][eighth / 2]);
-        add(sums, upper, lower, [&](int batch) {
-          return read(product_.a, exists ? rows[batch] : -1, byte * 8 / kBits + 8 * eighth);
-        });
+        const uint4 upper = decode(codes[0], eighth, factors[0][eighth / 2]),
+                    lower = decode(codes[1], eighth, factors[1][eighth / 2]);
+        add(sums, upper, lower,
+            [&](int batch) { return read(product_.a, exists ? rows[batch] : -1, byte * 8 / kBits + 8 * eighth); });
       }
     }
     if (!is_second_half()) add_extensions(sums);
@@ -116,8 +127,9 @@ class Strip {
 
   __device__ int block_at(int byte) const { return byte * 8 / kBits >> thin_.column_shift; }
 
-  __device__ __forceinline__ Factors factors_of(int64_t block, float outer) const {
-    const float scale = w_.scale_of(block) * outer, shift = kHasZeros ? (w_.usual_zero - w_.zeros[block]) / (1 << (kBits - 1)) : 0;
+  __device__ __forceinline__ Factors factors_of(int block, float outer) const {
+    const float scale = w_.scale_of(block) * outer,
+                shift = kHasZeros ? (w_.usual_zero - w_.zeros[block]) / (1 << (kBits - 1)) : 0;
     return {narrow_pair<T>(scale, scale), narrow_pair<T>(shift, shift)};
   }
 
@@ -125,8 +137,10 @@ class Strip {
     const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
     const auto entry = [&](int byte) { return table_[(words[byte / 4] >> byte % 4 * 8 & 0xff) * kWarp]; };
     const auto pair = [&](int i) {
-      uint32_t values = kBits == 4 ? entry(4 * eighth + i) : __byte_perm(entry(8 * eighth + 2 * i), entry(8 * eighth + 2 * i + 1), 0x5410);
-      if constexpr (kHasZeros) values = fma_pairs<T>(values, std::is_same_v<T, BFloat16> ? 0x3f803f80 : 0x3c003c00, factors.shift);
+      uint32_t values = kBits == 4 ? entry(4 * eighth + i)
+                                   : __byte_perm(entry(8 * eighth + 2 * i), entry(8 * eighth + 2 * i + 1), 0x5410);
+      if constexpr (kHasZeros)
+        values = fma_pairs<T>(values, std::is_same_v<T, BFloat16> ? 0x3f803f80 : 0x3c003c00, factors.shift);
       return fma_pairs<T>(values, factors.scale, 0);
     };
     return {pair(0), pair(1), pair(2), pair(3)};
@@ -156,7 +170,8 @@ class Strip {
       for (int first = 0; first < extension.depth; first += 4 * 8) {
         const int depth = first + lane_index() % 4 * 8;
         const auto weights = [&](int i) {
-          return read(extension.b, depth < extension.depth ? lines_[i] : -1, tile_.group * extension.b.group_stride + depth);
+          return read(extension.b, depth < extension.depth ? lines_[i] : -1,
+                      tile_.group * extension.b.group_stride + depth);
         };
         add(sums, weights(0), weights(1), [&](int batch) {
           const int row = batch * kBatch + lane_index() / 4;
@@ -180,14 +195,16 @@ __device__ __forceinline__ void fill_table(Shared& shared, const Thin& thin) {
   const PackedMatrices& w = thin.packed.w;
   const auto value = [&](int code) { return (w.value_of(code, w.codebook.value) - w.usual_zero) / thin.unit; };
   const int byte = threadIdx.x / 2;
-  const uint32_t entry = kBits == 4 ? narrow_pair<T>(value(byte % 16), value(byte / 16)) : narrow_pair<T>(value(byte), 0);
+  const uint32_t entry =
+      kBits == 4 ? narrow_pair<T>(value(byte % 16), value(byte / 16)) : narrow_pair<T>(value(byte), 0);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     reinterpret_cast<uint4*>(shared.table[byte])[threadIdx.x % 2 + (byte + i) % 4 * 2] = {entry, entry, entry, entry};
 }
 
 template <class T, int kBits, bool kHasZeros>
-__global__ __launch_bounds__(kThreads, 2) void thin_gemm(const __grid_constant__ Thin thin, const __grid_constant__ ThinEpilogue any) {
+__global__ __launch_bounds__(kThreads, kHasZeros ? 1 : 2) void thin_gemm(const __grid_constant__ Thin thin,
+                                                                         const __grid_constant__ ThinEpilogue any) {
   extern __shared__ Shared thin_memory[];
   __shared__ Tile tile;
   Shared& shared = thin_memory[0];
@@ -210,7 +227,7 @@ __global__ __launch_bounds__(kThreads, 2) void thin_gemm(const __grid_constant__
     float sums[kBatches][4] = {};
     if (works) strip.multiply(sums);
 #pragma unroll 1
-    for (const bool second : {false, true}) {
+    for (int second = 0; second < 2; ++second) {
       if (second == strip.is_second_half()) {
 #pragma unroll
         for (int i = 0; i < 4 * kBatches; ++i) {
@@ -220,7 +237,8 @@ __global__ __launch_bounds__(kThreads, 2) void thin_gemm(const __grid_constant__
       }
       __syncthreads();
     }
-    with_epilogue(any, [&](const auto& epilogue) { finish_rows<T>(shared.sums, product, tile, tile.row0, op_of<T>(epilogue)); });
+    with_epilogue(
+        any, [&](const auto& epilogue) { finish_rows<T>(shared.sums, product, tile, tile.row0, op_of<T>(epilogue)); });
     __syncthreads();
   }
 }
@@ -237,7 +255,8 @@ bool can_load(const PackedProduct& packed, const AnyEpilogue& epilogue) {
     if (depth > 0 && (depth % 8 != 0 || !lies_in_chunks(a) || !lies_in_chunks(b))) return false;
   }
   return !backward && (std::holds_alternative<Store>(epilogue) || std::holds_alternative<Activate>(epilogue)) &&
-         w.groups > 0 && w.columns > 0 && w.line_bytes() % kLaneBytes == 0 && w.column_shift() >= 0 && lies_in_chunks(product.a);
+         w.groups > 0 && w.blocks_of(w.groups, 0) >> 31 == 0 && w.columns > 0 && w.line_bytes() % kLaneBytes == 0 && w.column_shift() >= 0 &&
+         lies_in_chunks(product.a);
 }
 
 void multiply(Context& context, const PackedProduct& packed, const AnyEpilogue& any) {
@@ -250,7 +269,8 @@ void multiply(Context& context, const PackedProduct& packed, const AnyEpilogue& 
   with_half_type(packed.product.dtype, [&](auto type) {
     using T = decltype(type);
     launch(context, {dim3(std::min<int64_t>(tiles, 1 << 16)), kThreads, sizeof(Shared)},
-           w.bits == 4 ? (w.zeros ? thin_gemm<T, 4, true> : thin_gemm<T, 4, false>) : (w.zeros ? thin_gemm<T, 8, true> : thin_gemm<T, 8, false>),
+           w.bits == 4 ? (w.zeros ? thin_gemm<T, 4, true> : thin_gemm<T, 4, false>)
+                       : (w.zeros ? thin_gemm<T, 8, true> : thin_gemm<T, 8, false>),
            thin, epilogue);
   });
 }

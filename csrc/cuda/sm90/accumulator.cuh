@@ -13,8 +13,10 @@ namespace gmma = cute::SM90::GMMA;
 struct E4m3 {};
 
 template <int kSlabs>
-using Fp8Wgmma = std::tuple_element_t<kSlabs - 1, std::tuple<gmma::MMA_64x64x32_F32E4M3E4M3_SS_TN<>, gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>,
-                                      gmma::MMA_64x192x32_F32E4M3E4M3_SS_TN<>, gmma::MMA_64x256x32_F32E4M3E4M3_SS_TN<>>>;
+using Fp8Wgmma =
+    std::tuple_element_t<kSlabs - 1,
+                         std::tuple<gmma::MMA_64x64x32_F32E4M3E4M3_SS_TN<>, gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>,
+                                    gmma::MMA_64x192x32_F32E4M3E4M3_SS_TN<>, gmma::MMA_64x256x32_F32E4M3E4M3_SS_TN<>>>;
 
 template <class T, int kSlabs, gmma::Major kA, gmma::Major kB>
 using Wgmma = std::tuple_element_t<
@@ -42,7 +44,7 @@ struct Accumulator {
 #pragma unroll
     for (int step = 0; step < kBlockDepth / 16; ++step) {
       issue<Instruction>(a.descriptor<kA>(step), b.descriptor<kB>(step), adds || step > 0,
-                                              std::make_index_sequence<kSlabs * kPerSlab>{});
+                         std::make_index_sequence<kSlabs * kPerSlab>{});
     }
     cute::warpgroup_commit_batch();
   }

@@ -136,7 +136,7 @@ class Drain {
   __device__ Visit visit_of(unsigned step, int i) const {
     Visit visit = panels_.visit(pass_of(step, i));
     visit.columns = step / kStepsPerSlice * kSliceColumns;
-    visit.owned = within(visit.rows - lead_, height_);
+    visit.owned = within(visit.rows - settled(lead_), height_);
     return visit;
   }
 

@@ -43,7 +43,8 @@ __device__ __forceinline__ void consume(Shared& shared, const Params& params, co
     // The steps of the previous tile's epilogue are spread among this tile's blocks, each in the shadow of one.
 #pragma unroll 1
     for (int step = 0; step < drain.steps(); ++step) {
-      loop.multiply_until(accumulator, tile, min(tile.blocks, 1 + int(unsigned(step * tile.blocks) / drain.kMostSteps)));
+      loop.multiply_until(accumulator, tile,
+                          min(tile.blocks, 1 + int(unsigned(step * tile.blocks) / drain.kMostSteps)));
       drain.step(step);
     }
     drain.begin(tile);
@@ -74,8 +75,9 @@ __global__ __launch_bounds__(kThreads, 1)
       gather_rows<Loop::kA>(shared, params, warp - 2);
     }
   };
-  run_warps<40>(shared, params, start, produce,
-                [&](int warp) { consume<Loop, Epilogue, kTransposes>(shared, params, arguments, epilogue, warp); });
+  run_warps<40>(shared, params, start, produce, [&](int warp) MOEFUSE_INLINED {
+    consume<Loop, Epilogue, kTransposes>(shared, params, arguments, epilogue, warp);
+  });
 }
 
 }  // namespace moefuse::cuda::sm90

@@ -86,7 +86,8 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
         for (int slab = 0; slab < kMaxSlabs; ++slab) {
           if (slab >= tile.slabs || (shares && slab % kClusterSize != rank)) continue;
           if (packed) {
-            const int input = kB == Major::kDepth ? depth : columns[slab], output = kB == Major::kDepth ? columns[slab] : depth;
+            const int input = kB == Major::kDepth ? depth : columns[slab],
+                      output = kB == Major::kDepth ? columns[slab] : depth;
             load_box<3>(codes_in(stage.b[slab], bits), params.b[0], {input / 8 * bits, output, tile.group}, landed,
                         b_eviction, shares);
           } else if (slab % 2 && up_is_apart) {  // With halves a tile starts with gates, and the slabs alternate.

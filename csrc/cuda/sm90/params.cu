@@ -110,7 +110,8 @@ Launch prepare(Context& context, const Product& product, int widest) {
   params.tiling.align_start = by_depth ? !windows : a_outer;
   if (params.loads) {
     if (!product.gather.index)
-      params.a[0] = make_map(product.a, product.rows, product.depth, product.split == Split::kNone ? product.groups : 1, windows);
+      params.a[0] =
+          make_map(product.a, product.rows, product.depth, product.split == Split::kNone ? product.groups : 1, windows);
     const int columns = product.columns.count / (product.b_up ? 2 : 1);
     Operand b = product.b;
     params.b[0] = make_map(b, columns, product.depth, by_depth ? 1 : product.groups, windows);
@@ -126,7 +127,8 @@ bool can_load(const PackedProduct& packed) {
   const PackedMatrices& w = packed.w;
   const int shift = w.column_shift();
   return w.groups > 0 && w.rows > 0 && w.columns > 0 && w.columns % kSlab == 0 && !w.zeros && w.row_shift() >= 0 &&
-         shift >= 0 && (kSlab >> shift) * size_of(w.scale_type) <= 8 && can_load(as_if_decoded(packed));
+         shift >= (w.bits == 8 ? 5 : 4) && (kSlab >> shift) * w.scale_type.bytes <= 8 &&
+         can_load(as_if_decoded(packed));
 }
 
 Launch prepare(Context& context, const PackedProduct& packed, int widest) {
@@ -135,7 +137,8 @@ Launch prepare(Context& context, const PackedProduct& packed, int widest) {
   Params& params = launch.params;
   if (!product.gather.index) params.a[0] = make_map(product.a, product.rows, product.depth, 1, false);
   const int64_t line = w.line_bytes();
-  params.b[0] = tensor_map<3>(w.codes, 1, {line, w.rows, w.groups}, {line, line * w.rows}, dim3(kSlab / 8 * w.bits, kSlab), true);
+  params.b[0] =
+      tensor_map<3>(w.codes, 1, {line, w.rows, w.groups}, {line, line * w.rows}, dim3(kSlab / 8 * w.bits, kSlab), true);
   params.code_bits = w.bits;
   params.streams_b = false;  // Each line of L2 serves several blocks.
   return launch;
@@ -153,7 +156,8 @@ Launch prepare(Context& context, const Fp8Product& fp8, int widest) {
 void run(Context& context, const Fp8Product& product, const AnyEpilogue& epilogue) {
   if (product.pairs.is_empty()) return;
   if (!takes_whole_chunks(epilogue) || !can_load(product.pairs))
-    throw std::invalid_argument("precision='fp8' needs adapters whose rank is a multiple of 8, and tensors below 64 GB");
+    throw std::invalid_argument(
+        "precision='fp8' needs adapters whose rank is a multiple of 8, and tensors below 64 GB");
   with_half_type(product.pairs.dtype, [&](auto type) { multiply<decltype(type)>(context, product, epilogue); });
 }
 

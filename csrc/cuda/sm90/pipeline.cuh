@@ -5,6 +5,9 @@
 #include "cuda/sm90/slab.cuh"
 #include "cuda/sm90/tma.cuh"
 
+// For a lambda that holds wgmma, which ptxas serialises across a call.
+#define MOEFUSE_INLINED __attribute__((always_inline))
+
 namespace moefuse::cuda::sm90 {
 
 constexpr int kClusterSize = 2;  // One CTA for each tile of a pair.

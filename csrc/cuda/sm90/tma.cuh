@@ -14,11 +14,11 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-#define MOEFUSE_TMA(rank, multicast, corner, mask)                                                             \
-  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast   \
-               ".L2::cache_hint [%0], [%1, {" corner "}], [%2], " mask "%8;" ::"r"(shared_address(to)),        \
+#define MOEFUSE_TMA(rank, multicast, corner, mask)                                                                 \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast       \
+               ".L2::cache_hint [%0], [%1, {" corner "}], [%2], " mask "%8;" ::"r"(shared_address(to)),            \
                "l"(&map), "r"(barrier.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(uint16_t{0b11}), \
-               "l"(uint64_t(eviction))                                                                         \
+               "l"(uint64_t(eviction))                                                                             \
                : "memory")
 
 // Copies the box whose corner is `at`, in a map of 3 or 4 axes; perhaps to the same place in both CTAs of the cluster.

@@ -57,7 +57,9 @@ class Backward {
                            data_of(slab_sums)});
       if (wanted_.down_lora_a) gradients_.down_lora_a = factor_grad(*down.lora.a, {*weighted_act}, thin, true);
     }
-    if (slab_sums) routing_grad(std::exchange(slab_sums, std::nullopt), powers, dout.values, as_dense(down.bias, layer_.type), false);
+    if (slab_sums)
+      routing_grad(std::exchange(slab_sums, std::nullopt), powers, dout.values, as_dense(down.bias, layer_.type),
+                   false);
     if (wanted_.down_lora_b) {
       const Input thin = rows_.sorted({as_rows(arguments_.down_thin, layer_.type)}, weights);
       gradients_.down_lora_b = factor_grad(*down.lora.b, dy, thin.values, false);
@@ -124,7 +126,8 @@ class Backward {
     gradients_.expert_weights = empty_like(*layer_.expert_weights);
     rows_.device.run(WeightGrad{rows_.order, slab_sums ? static_cast<int>(slab_sums->size(0)) : 0, data_of(slab_sums),
                                 static_cast<const float*>(data_of(powers)), layer_.width, floats(tokens),
-                                tokens.stride(0), floats(partners), partners_by_row, floats(gradients_.expert_weights)});
+                                tokens.stride(0), floats(partners), partners_by_row,
+                                floats(gradients_.expert_weights)});
   }
 
   Tensor factor_grad(const Tensor& leaf, const Input& wide, const Tensor& thin, bool flipped) {

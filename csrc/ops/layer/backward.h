@@ -41,7 +41,7 @@ struct BackwardArguments {
 
   // Compilers prefer an operator that writes to none of its arguments, so only `_experts_backward_into` has these.
   WrittenTensor gate_up_main_grad, up_main_grad, down_main_grad;  // Gradients are added to them, and not returned.
-  WrittenTensor dh;  // memory for dh, which may be that of h
+  WrittenTensor dh;                                               // memory for dh, which may be that of h
 
   template <class Visit>
   void fields(Visit&& visit) {

@@ -24,7 +24,10 @@ void check_kept(const Layer& layer, const BackwardArguments& arguments) {
     Argument(name, tensor).has_type(layer.type, "").has_shape({layer.slots(), width}, "[T k, width]").is_with(anchor);
   };
   Argument("grad", arguments.grad).is_float().has_shape(sizes_of(layer.x), "[..., H], like x").is_with(anchor);
-  Argument("plan", arguments.plan).has_type(ScalarType::Int, "").has_shape({layer.plan_size()}, "[E + 3 T k]").is_with(anchor);
+  Argument("plan", arguments.plan)
+      .has_type(ScalarType::Int, "")
+      .has_shape({layer.plan_size()}, "[E + 3 T k]")
+      .is_with(anchor);
   check("h", arguments.h, layer.hidden.width());
   check("gate_up_thin", arguments.gate_up_thin, layer.gate_up.lora.rank());
   check("down_thin", arguments.down_thin, layer.down.lora.rank());

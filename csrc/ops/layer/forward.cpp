@@ -26,12 +26,14 @@ struct ForwardArguments {
 
 void check_ids(const ForwardArguments& arguments) {
   const LayerArguments& layer = arguments.layer;
-  MOEFUSE_REQUIRE(layer.offs ? !arguments.expert_ids && !arguments.shared : arguments.expert_ids && layer.expert_weights,
-                  "the layer needs either offs, or expert_ids and expert_weights");
+  MOEFUSE_REQUIRE(
+      layer.offs ? !arguments.expert_ids && !arguments.shared : arguments.expert_ids && layer.expert_weights,
+      "the layer needs either offs, or expert_ids and expert_weights");
   if (layer.offs) return;
   check_slots("expert_ids", *arguments.expert_ids, layer.x);
   Argument("expert_ids", *arguments.expert_ids).is_index();
-  Argument("expert_weights", *layer.expert_weights).has_shape(sizes_of(*arguments.expert_ids), "[..., k], like expert_ids");
+  Argument("expert_weights", *layer.expert_weights)
+      .has_shape(sizes_of(*arguments.expert_ids), "[..., k], like expert_ids");
 }
 
 // The results of the two projections, and each adapter's thin factor.
@@ -69,7 +71,8 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
   const Layer layer(std::move(arguments.layer));
   const Tensor& x = layer.x;
   if (arguments.shared)
-    layer.check_operand(Argument("shared", *arguments.shared).has_shape(sizes_of(x), "[..., H], like x").is_with({"x", x}));
+    layer.check_operand(
+        Argument("shared", *arguments.shared).has_shape(sizes_of(x), "[..., H], like x").is_with({"x", x}));
 
   Device device(x);
   const Tensor plan = empty(x, {layer.plan_size()}, ScalarType::Int);
@@ -86,7 +89,8 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
   const OptionalTensor shared = as_dense(arguments.shared);
   const Sort sort = {indices(ids), *rows.plan};
   const auto combine = [&](Floats from, const Tensor& out) {
-    return Combine{*rows.plan, layer.width, from, floats(out), floats(weights), floats(shared), arguments.shared_weight};
+    return Combine{
+        *rows.plan, layer.width, from, floats(out), floats(weights), floats(shared), arguments.shared_weight};
   };
   if (!arguments.keep_h && has_few_tokens(layer)) {
     const Tensor out = empty(x, sizes_of(x), layer.type);
@@ -106,7 +110,8 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
 
 MOEFUSE_SCHEMAS(library) {
   library.def(("_experts" + schema_of<ForwardArguments>() +
-               " -> (Tensor out, Tensor h, Tensor plan, Tensor gate_up_thin, Tensor down_thin)").c_str());
+               " -> (Tensor out, Tensor h, Tensor plan, Tensor gate_up_thin, Tensor down_thin)")
+                  .c_str());
 }
 
 MOEFUSE_KERNELS(library) { library.impl("_experts", boxed<ForwardArguments, forward>); }

@@ -65,12 +65,20 @@ std::optional<Fp8Wgrad> Fp8Panels::cast_for_wgrad(Input& tokens, Input& slots, i
   const Fp8Rows& by_token = in_fp8_rows(rows_, tokens);
   const Tensor& x = rows_.layer.x;
   const int most = panels().most;
-  Fp8Wgrad wgrad = {{{dtype_of(rows_.layer.type), Split::kDepth, rows_.order.experts, 0, most * kPairsInBlock,
-                      {tokens.width()}, {panels_.ends}, {}}, {}},
+  Fp8Wgrad wgrad = {{{dtype_of(rows_.layer.type),
+                      Split::kDepth,
+                      rows_.order.experts,
+                      0,
+                      most * kPairsInBlock,
+                      {tokens.width()},
+                      {panels_.ends},
+                      {}},
+                     {}},
                     empty(x, {most, tokens.width(), kFp8Block}, ScalarType::Byte),
                     empty(x, {most, slots.width(), kFp8Block}, ScalarType::Byte),
                     empty(x, {most, slots.width()}, ScalarType::Float)};
-  rows_.device.run(TransposeCodes{panels_, tokens.width(), bytes_of(by_token.codes), tokens.gather, bytes_of(wgrad.tokens)});
+  rows_.device.run(
+      TransposeCodes{panels_, tokens.width(), bytes_of(by_token.codes), tokens.gather, bytes_of(wgrad.tokens)});
   CastSlots cast = start_cast(slots, dgrad_parts);
   cast.panel_codes = bytes_of(wgrad.slots), cast.panel_scales = floats_of(wgrad.slot_scales);
   cast.other_scales = floats_of(by_token.scales), cast.other_rows = tokens.gather;

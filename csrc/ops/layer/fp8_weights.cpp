@@ -12,7 +12,7 @@ constexpr int64_t kCastBytes = int64_t{1} << 30;
 bool is_stored_in_blocks(const Projection& projection) {
   if (projection.up || projection.w.element() != Element::kE4m3) return false;
   const PackedMatrices w = projection.w.packed();
-  return w.block_rows == kFp8Block && w.block_columns == kFp8Block && !w.outer && w.scale_type >= ScaleType::kBFloat16 &&
+  return w.block_rows == kFp8Block && w.block_columns == kFp8Block && !w.outer && w.scale_type.bytes > 1 &&
          (projection.halves == (w.parts == 2) || w.rows / 2 % kSlab == 0);
 }
 
@@ -41,8 +41,14 @@ Fp8Weights::Fp8Weights(const Rows& rows, const Projection& projection, Pass pass
   if (is_stored_) scales_ = as_dense(*projection.w.scale, ScalarType::Float);
   if (projection.cast && projection.cast_scale) {
     const Argument anchor("x", x);
-    Argument("cast", *projection.cast).has_type(ScalarType::Byte, "").has_shape(codes_shape(experts), "[E, N, K]").is_with(anchor);
-    Argument("cast_scale", *projection.cast_scale).has_type(ScalarType::Float, "").has_shape(scales_shape(experts), "[E, blocks down, blocks across]").is_with(anchor);
+    Argument("cast", *projection.cast)
+        .has_type(ScalarType::Byte, "")
+        .has_shape(codes_shape(experts), "[E, N, K]")
+        .is_with(anchor);
+    Argument("cast_scale", *projection.cast_scale)
+        .has_type(ScalarType::Float, "")
+        .has_shape(scales_shape(experts), "[E, blocks down, blocks across]")
+        .is_with(anchor);
     codes_ = as_dense(projection.cast), scales_ = as_dense(projection.cast_scale);
   } else if (is_stored_ && pass == Pass::kForward) {
     codes_ = projection.w.data;
@@ -80,20 +86,24 @@ void Fp8Weights::cast(Window window) {
     Tensor source = is_apart ? *projection_.up.data : joined;
     if (!is_stored_) source = in_whole_chunks(source);
     const int size = is_stored_ ? 1 : size_of(dtype_of(source.scalar_type()));
-    const int64_t start = (decoded_ ? 0 : window.first * source.stride(0)) + (is_apart ? 0 : part * part_rows_ * source.stride(1));
+    const int64_t start =
+        (decoded_ ? 0 : window.first * source.stride(0)) + (is_apart ? 0 : part * part_rows_ * source.stride(1));
     const bool by_columns = is_transposed(source);
 
     CastMatrices step{};
     step.groups = window.count;
-    step.lines = by_columns ? projection_.inputs : part_rows_, step.length = by_columns ? part_rows_ : projection_.inputs;
-    step.source = {advance<char>(source.data_ptr(), start * size), is_stored_ ? DType::kFloat32 : dtype_of(source.scalar_type())};
+    step.lines = by_columns ? projection_.inputs : part_rows_,
+    step.length = by_columns ? part_rows_ : projection_.inputs;
+    step.source = {advance<char>(source.data_ptr(), start * size),
+                   is_stored_ ? DType::kFloat32 : dtype_of(source.scalar_type())};
     step.is_cast = is_stored_;
     step.group_stride = source.stride(0), step.line_stride = source.stride(by_columns ? 2 : 1);
     step.flips = by_columns == forward;
     step.codes = advance<uint8_t>(codes_->data_ptr(), part * (forward ? part_rows_ * codes_->stride(1) : padded_rows));
     step.codes_group_stride = codes_->stride(0), step.codes_line_stride = codes_->stride(1);
     step.codes_length = forward ? projection_.inputs : padded_rows;
-    step.scales = advance<float>(scales_->data_ptr(), window.first * scales_->stride(0) + part * padded_rows / kFp8Block * across);
+    step.scales = advance<float>(scales_->data_ptr(),
+                                 window.first * scales_->stride(0) + part * padded_rows / kFp8Block * across);
     step.scales_group_stride = scales_->stride(0);
     step.scales_line_stride = by_columns ? 1 : across, step.scales_length_stride = by_columns ? across : 1;
     rows_.device.run(step);
@@ -102,7 +112,9 @@ void Fp8Weights::cast(Window window) {
 
 Fp8Product Fp8Weights::product(const Product& product, const Fp8Rows& a, Window window) {
   if (!is_ready_) cast(window);
-  const auto in_pairs = [](Operand bytes) { return Operand{bytes.data, bytes.group_stride / 2, bytes.outer_stride / 2, 1}; };
+  const auto in_pairs = [](Operand bytes) {
+    return Operand{bytes.data, bytes.group_stride / 2, bytes.outer_stride / 2, 1};
+  };
   Product pairs = product;
   pairs.depth = a.codes.size(1) / 2;
   pairs.a = in_pairs(keeping_rows(a.codes));

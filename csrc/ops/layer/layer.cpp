@@ -107,9 +107,9 @@ Layer::Layer(LayerArguments&& arguments) : LayerArguments(std::move(arguments)) 
     settle("up", gate_up.up);
   }
   const Sizes second = down.w.shape("down", "[E, H, I]", units);
-  MOEFUSE_REQUIRE(second == Sizes({first[0], model, units}), "down must have shape [E, H, I] = ",
-                  describe({first[0], model, units}), " to follow gate_up ", describe(first), " and activation '",
-                  named.name, "', but has ", describe(second));
+  MOEFUSE_REQUIRE(second == Sizes({first[0], model, units}),
+                  "down must have shape [E, H, I] = ", describe({first[0], model, units}), " to follow gate_up ",
+                  describe(first), " and activation '", named.name, "', but has ", describe(second));
   settle("down", down.w);
   check_limit("gate_up", "experts", first[0], kMaxExperts);
   check_limit("gate_up", "rows", named.gated ? 2 * units : units, kShiftableStride - 1);
@@ -151,21 +151,24 @@ void Layer::check_operand(const Argument& argument) const {
 
 void Layer::settle(const char* name, Matrices& matrices) const {
   const Argument anchor("x", x);
-  matrices.is_float() ? check_operand(Argument(name, *matrices.data).is_with(anchor)) : matrices.settle_codes(name, anchor);
+  matrices.is_float() ? check_operand(Argument(name, *matrices.data).is_with(anchor))
+                      : matrices.settle_codes(name, anchor);
 }
 
 void Layer::settle(const std::string& name, Projection& projection, const char* bias_axes) const {
   const Argument anchor("x", x);
   if (projection.bias) {
     const std::string bias = name + "_bias";
-    check_operand(Argument(bias.c_str(), *projection.bias).has_shape({experts, projection.outputs}, bias_axes).is_with(anchor));
+    check_operand(
+        Argument(bias.c_str(), *projection.bias).has_shape({experts, projection.outputs}, bias_axes).is_with(anchor));
   }
   check_adapter(name, projection, experts, anchor);
 }
 
 void Layer::check_combination() const {
   const Matrices& up = gate_up.up;
-  MOEFUSE_REQUIRE(!up || up.is_float() == gate_up.w.is_float(), "gate_up and up must both be floats or both be quantised");
+  MOEFUSE_REQUIRE(!up || up.is_float() == gate_up.w.is_float(),
+                  "gate_up and up must both be floats or both be quantised");
   if (gate_up.w.is_panels() || up.is_panels() || down.w.is_panels()) {
     MOEFUSE_REQUIRE(!gate_up.halves, "activation_bits=8 needs gates and up values that alternate");
     MOEFUSE_REQUIRE(!gate_up.lora.a && !down.lora.a, "adapters need activation_bits=16, but it is 8");
@@ -174,9 +177,10 @@ void Layer::check_combination() const {
   }
   if (fp8) {
     MOEFUSE_REQUIRE(width % kFp8Multiple == 0 && hidden.units % kFp8Multiple == 0 && width > 0 && hidden.units > 0,
-                    "precision='fp8' needs H and I to be positive multiples of ", kFp8Multiple, ", but they are ", width,
-                    " and ", hidden.units);
-    MOEFUSE_REQUIRE(size_of(dtype_of(type)) == 2, "precision='fp8' gives its results in bfloat16 or float16, not in ", describe(type));
+                    "precision='fp8' needs H and I to be positive multiples of ", kFp8Multiple, ", but they are ",
+                    width, " and ", hidden.units);
+    MOEFUSE_REQUIRE(size_of(dtype_of(type)) == 2, "precision='fp8' gives its results in bfloat16 or float16, not in ",
+                    describe(type));
   }
 }
 

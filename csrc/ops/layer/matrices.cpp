@@ -15,11 +15,11 @@ ScalarType type_of(const OptionalTensor& tensor) { return tensor->scalar_type();
 
 ScaleType scale_type_of(ScalarType type) {
   switch (type) {
-    case ScalarType::Byte: return ScaleType::kE8m0;
-    case ScalarType::Float8_e4m3fn: return ScaleType::kE4m3;
-    case ScalarType::BFloat16: return ScaleType::kBFloat16;
-    case ScalarType::Half: return ScaleType::kFloat16;
-    case ScalarType::Float: return ScaleType::kFloat32;
+    case ScalarType::Byte: return kE8m0Scales;
+    case ScalarType::Float8_e4m3fn: return kE4m3Scales;
+    case ScalarType::BFloat16: return kBFloat16Scales;
+    case ScalarType::Half: return kFloat16Scales;
+    case ScalarType::Float: return kFloat32Scales;
     default: fail("scales must be uint8, float8_e4m3fn, bfloat16, float16 or float32, but are ", describe(type));
   }
 }
@@ -52,7 +52,8 @@ void Matrices::settle_codes(const char* name, const Argument& anchor) {
   scale_type_of(type_of(scale));
   Argument(name, *scale).has_shape(grid, "[E, blocks down, blocks across] in its scales").is_with(anchor);
   if (zero) {
-    MOEFUSE_REQUIRE(element() == Element::kInt8 || element() == Element::kInt4, name, " has zero points, but no integers");
+    MOEFUSE_REQUIRE(element() == Element::kInt8 || element() == Element::kInt4, name,
+                    " has zero points, but no integers");
     Argument(name, *zero)
         .has_type(ScalarType::Byte, " in its zero points")
         .has_shape(grid, "[E, blocks down, blocks across] in its zero points")

@@ -29,15 +29,29 @@ Input Rows::sorted(const Input& input, const OptionalTensor& weights, const Opti
 }
 
 Product Rows::times(const Input& input, Operand b, int columns) const {
-  return {{dtype_of(layer.type), Split::kRows, order.experts, order.rows, input.width(), {columns}, order.ends,
-           keeping_rows(input.values), input.gather},
+  return {{dtype_of(layer.type),
+           Split::kRows,
+           order.experts,
+           order.rows,
+           input.width(),
+           {columns},
+           order.ends,
+           keeping_rows(input.values),
+           input.gather},
           b};
 }
 
 Product Rows::over(const Input& left, const Tensor& right) const {
   const int columns = right.size(1);
-  return {{dtype_of(layer.type), Split::kDepth, order.experts, left.width(), order.rows, {columns}, order.ends,
-           keeping_columns(left.values), left.gather},
+  return {{dtype_of(layer.type),
+           Split::kDepth,
+           order.experts,
+           left.width(),
+           order.rows,
+           {columns},
+           order.ends,
+           keeping_columns(left.values),
+           left.gather},
           keeping_columns(right)};
 }
 

@@ -47,13 +47,13 @@ class Operands {
     if (quantized_) return body(quantized_->product(a, rows, indices(ends), is_float(type) ? type : real, transposed));
     const Tensor w = as_matrices(w_, type);
     body(Product{{dtype_of(type),
-                 Split::kRows,
-                 groups,
-                 rows,
-                 transposed ? columns : depth,
-                 {transposed ? depth : columns},
-                 indices(ends),
-                 keeping_rows(a)},
+                  Split::kRows,
+                  groups,
+                  rows,
+                  transposed ? columns : depth,
+                  {transposed ? depth : columns},
+                  indices(ends),
+                  keeping_rows(a)},
                  transposed ? keeping_rows(w) : keeping_columns(w)});
   }
 
@@ -171,8 +171,9 @@ std::tuple<Tensor, Tensor, Tensor> finalize_backward(Tensor grad, Tensor x, Tens
   }
   if (for_w) {
     x = as_rows(x, type);
-    const Product product = {{dtype_of(type),        Split::kDepth,      groups, columns, rows, {depth}, indices(ends),
-                             keeping_columns(grad), gather}, keeping_columns(x)};
+    const Product product = {
+        {dtype_of(type), Split::kDepth, groups, columns, rows, {depth}, indices(ends), keeping_columns(grad), gather},
+        keeping_columns(x)};
     device.run(product, Store::dense(floats(d_w), product, !is_transposed(w)));
   }
   return {d_x, d_w, d_bias};

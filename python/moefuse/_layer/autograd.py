@@ -19,13 +19,15 @@ _LEAF_PLACES = [PLACES[name] for name in LEAVES]
 def run(layer: Layer, ids: Tensor | None, shared: Tensor | None, shared_weight: float, into_main_grad: bool) -> Tensor:
     is_transformed = torch._C._are_functorch_transforms_active()  # `vmap` hides `requires_grad`.
     leaves = [layer[place] for place in _LEAF_PLACES]
-    trains = any([isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves])
+    trains = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
     more = ForwardOnly(ids, shared, shared_weight, keep_h=torch.is_grad_enabled() and (trains or is_transformed))
     into_main_grad = into_main_grad and more.keep_h
 
     if torch.compiler.is_compiling() or is_transformed or torch.jit.is_tracing():
         if into_main_grad:  # Where the graph may break, this error breaks it, and the call runs eagerly.
-            raise RuntimeError("accumulate_into_main_grad cannot be part of a compiled graph: compile without fullgraph")
+            raise RuntimeError(
+                "accumulate_into_main_grad cannot be part of a compiled graph: compile without fullgraph"
+            )
         operator = casts.traced_forward if layer.fp8 else operators.forward.having(layer.activation)
         out: Tensor = operator(*layer, *more)[0]
         return out
@@ -147,7 +149,7 @@ def _is_observed(grad: Tensor) -> bool:
 
 
 def _wanted_by_this_pass(ctx: Any) -> list[bool]:
-    """`needs_input_grad` is fixed in forward. A zero-bubble schedule asks for the inputs in one pass, weights in another."""
+    """`needs_input_grad` is fixed in forward. A zero-bubble schedule asks for inputs and weights in two passes."""
     wanted = [ctx.needs_input_grad[place] for place in _LEAF_PLACES]
     if torch.autograd._is_checkpoint_valid():  # which says that the pass names no inputs
         return wanted

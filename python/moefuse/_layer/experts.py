@@ -116,7 +116,9 @@ def grouped_experts(
     """
     require_tensors(x=x, offs=offs, gate_up=gate_up, down=down)
     if hasattr(gate_up, "device_mesh"):
-        raise ValueError("grouped_experts takes this rank's own experts, but gate_up is a DTensor: pass its .to_local()")
+        raise ValueError(
+            "grouped_experts takes this rank's own experts, but gate_up is a DTensor: pass its .to_local()"
+        )
     layer = Layer(
         *(x, offs, row_weights),
         *(*matrices(gate_up), gate_up_bias, *pad_rank(gate_up_lora_a, gate_up_lora_b), None, None),

@@ -30,7 +30,7 @@ class MainGrad:
         if (buffer.shape, buffer.stride()) != (owner.shape, owner.stride()):
             raise ValueError(
                 f"{self.name} is a view, so its parameter's main_grad must have that parameter's shape and strides, "
-                f"{list(owner.shape)} and {list(owner.stride())}, but has {list(buffer.shape)} and {list(buffer.stride())}"
+                f"{list(owner.shape)} and {owner.stride()}, but has {list(buffer.shape)} and {buffer.stride()}"
             )
         offset = buffer.storage_offset() + weight.storage_offset() - owner.storage_offset()
         return buffer.as_strided(weight.shape, weight.stride(), offset)

@@ -32,18 +32,18 @@ def needs_padding(layer: Layer) -> bool:
 def pad_widths(layer: Layer, gated: bool) -> Layer | None:
     """The layer with H and I padded, or None if its shapes do not agree. A padded unit meets zeros in `down`."""
     _experts, hidden, units = layer.down.shape
-    # An axis is (runs, their length, columns for each of that): gates and up values are two runs, unless they alternate.
+    # An axis is (runs, units in a run, columns for a unit): gates and up values are two runs, unless they alternate.
     h = (1, units, 1) if not gated else (1, units, 2) if layer.interleaved else (2, units, 1)
     own = (1, units, 1) if layer.up is not None else h
     model, inner = (1, hidden, 1), (1, units, 1)
     axes: dict[str, tuple[Any, ...]] = {
         "x": (*[None] * (layer.x.dim() - 1), model),
-        **{"gate_up": (None, own, model), "up": (None, own, model), "down": (None, model, inner)},
-        **{"gate_up_bias": (None, h), "gate_up_lora_a": (None, None, model), "gate_up_lora_b": (None, h, None)},
-        **{"down_bias": (None, model), "down_lora_a": (None, None, inner), "down_lora_b": (None, model, None)},
+        "gate_up": (None, own, model), "up": (None, own, model), "down": (None, model, inner),
+        "gate_up_bias": (None, h), "gate_up_lora_a": (None, None, model), "gate_up_lora_b": (None, h, None),
+        "down_bias": (None, model), "down_lora_a": (None, None, inner), "down_lora_b": (None, model, None),
     }
     given = {name: tensor for name in axes if (tensor := getattr(layer, name)) is not None}
-    if not all([_fits(tensor, axes[name]) for name, tensor in given.items()]):
+    if not all(_fits(tensor, axes[name]) for name, tensor in given.items()):
         return None
     return layer._replace(**{name: _padded(tensor, axes[name]) for name, tensor in given.items()})  # type: ignore[arg-type]
 
@@ -51,7 +51,9 @@ def pad_widths(layer: Layer, gated: bool) -> Layer | None:
 def _fits(tensor: Any, axes: tuple[Any, ...]) -> bool:
     if not isinstance(tensor, Tensor) or tensor.dim() != len(axes):
         return False
-    return all([axis is None or size == axis[0] * axis[1] * axis[2] for size, axis in zip(tensor.shape, axes, strict=True)])
+    return all(
+        axis is None or size == axis[0] * axis[1] * axis[2] for size, axis in zip(tensor.shape, axes, strict=True)
+    )
 
 
 def _padded(tensor: Tensor, axes: tuple[Any, ...]) -> Tensor:

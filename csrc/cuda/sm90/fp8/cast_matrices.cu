@@ -17,7 +17,8 @@ __global__ __launch_bounds__(kSquareThreads) void cast_matrices(const CastMatric
   uint2 codes[kPatch];
   if constexpr (sizeof(T) == 1) {
 #pragma unroll
-    for (int i = 0; i < kPatch; ++i) codes[i] = exists ? *reinterpret_cast<const uint2*>(source + i * cast.line_stride) : uint2{};
+    for (int i = 0; i < kPatch; ++i)
+      codes[i] = exists ? *reinterpret_cast<const uint2*>(source + i * cast.line_stride) : uint2{};
   } else {
     __shared__ uint32_t by_warp[kSquareThreads / kWarp];
     Pack<T, kPatch> packs[kPatch] = {};
@@ -35,21 +36,24 @@ __global__ __launch_bounds__(kSquareThreads) void cast_matrices(const CastMatric
     for (const uint32_t each : by_warp) greatest = max(greatest, each);
     const float scale = power_scale(greatest), factor = reciprocal(scale);
     if (threadIdx.x == 0)
-      cast.scales[group * cast.scales_group_stride + down * cast.scales_line_stride + across * cast.scales_length_stride] = scale;
+      cast.scales[group * cast.scales_group_stride + down * cast.scales_line_stride +
+                  across * cast.scales_length_stride] = scale;
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) codes[i] = encode([&](int j) { return packs[i][j] * factor; });
   }
   if (cast.flips) transpose(codes);
   const int line = cast.flips ? left : top, place = cast.flips ? top : left;
-  store_square(cast.codes + group * cast.codes_group_stride + line * cast.codes_line_stride + place, cast.codes_line_stride,
-               (cast.flips ? cast.length : cast.lines) - line, cast.codes_length - place, codes);
+  store_square(cast.codes + group * cast.codes_group_stride + line * cast.codes_line_stride + place,
+               cast.codes_line_stride, (cast.flips ? cast.length : cast.lines) - line, cast.codes_length - place,
+               codes);
 }
 
 }  // namespace
 
 void run(Context& context, const CastMatrices& cast) {
   if (cast.groups == 0) return;
-  const Shape shape = {dim3(ceil_div(cast.lines, kFp8Block) * ceil_div(cast.length, kFp8Block), cast.groups), kSquareThreads};
+  const Shape shape = {dim3(ceil_div(cast.lines, kFp8Block) * ceil_div(cast.length, kFp8Block), cast.groups),
+                       kSquareThreads};
   if (cast.is_cast) return launch(context, shape, cast_matrices<uint8_t>, cast);
   with_cuda_type(cast.source.dtype, [&](auto type) { launch(context, shape, cast_matrices<decltype(type)>, cast); });
 }

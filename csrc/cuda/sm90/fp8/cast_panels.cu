@@ -26,7 +26,9 @@ __global__ __launch_bounds__(kSquareThreads) void list_panels(const ListPanels l
   const Panels::Rows own = rows_of(group);
   const int count = group < order.experts ? ceil_div(own.count, kFp8Block) : panels.most - before;
   for (int i = lane_index(); i < count; i += kWarp)
-    panels.rows[before + i] = own.count > 0 ? Panels::Rows{own.first + i * kFp8Block, min(own.count - i * kFp8Block, kFp8Block)} : Panels::Rows{};
+    panels.rows[before + i] = own.count > 0
+                                  ? Panels::Rows{own.first + i * kFp8Block, min(own.count - i * kFp8Block, kFp8Block)}
+                                  : Panels::Rows{};
   if (lane_index() == 0 && group < order.experts) panels.ends[group] = good ? (before + count) * (kFp8Block / 2) : -1;
 }
 
@@ -50,7 +52,8 @@ class SlotSquare {
     for (int i = 0; i < kPatch; ++i) {
       const int64_t row = rows_.first + patch_top() + i;
       const bool exists = patch_top() + i < rows_.count && patch_left() < columns_;
-      packs_[i] = exists ? load<T, kPatch>(cast_.source.data, row * cast_.width() + left_ + patch_left()) : Pack<T, kPatch>{};
+      packs_[i] =
+          exists ? load<T, kPatch>(cast_.source.data, row * cast_.width() + left_ + patch_left()) : Pack<T, kPatch>{};
     }
     if (cast_.row_codes) cast_by_rows();
     if (cast_.panel_codes) cast_by_columns(other);
@@ -129,7 +132,8 @@ __global__ __launch_bounds__(kSquareThreads, 3) void cast_slots(const __grid_con
 
 __global__ __launch_bounds__(kSquareThreads) void transpose_codes(const TransposeCodes step) {
   await_inputs();
-  const int blocks = ceil_div(step.width, kFp8Block), panel = blockIdx.x / blocks, left = blockIdx.x % blocks * kFp8Block;
+  const int blocks = ceil_div(step.width, kFp8Block), panel = blockIdx.x / blocks,
+            left = blockIdx.x % blocks * kFp8Block;
   const Panels::Rows rows = step.panels.rows[panel];
   if (rows.count == 0) return;
   const int line = patch_top() + lane_index() % kPatch;
@@ -142,7 +146,8 @@ __global__ __launch_bounds__(kSquareThreads) void transpose_codes(const Transpos
     codes[i] = exists ? *reinterpret_cast<const uint2*>(step.codes + row * step.width + left + patch_left()) : uint2{};
   }
   transpose(codes);
-  store_square(step.out + (int64_t{panel} * step.width + left) * kFp8Block, kFp8Block, step.width - left, kFp8Block, codes);
+  store_square(step.out + (int64_t{panel} * step.width + left) * kFp8Block, kFp8Block, step.width - left, kFp8Block,
+               codes);
 }
 
 }  // namespace
@@ -154,7 +159,8 @@ void run(Context& context, const ListPanels& list) {
 void run(Context& context, const CastSlots& cast) {
   if (cast.panels.most == 0) return;
   with_half_type(cast.source.dtype, [&](auto type) {
-    launch(context, {dim3(cast.panels.most * cast.parts * cast.part_blocks()), kSquareThreads}, cast_slots<decltype(type)>, cast);
+    launch(context, {dim3(cast.panels.most * cast.parts * cast.part_blocks()), kSquareThreads},
+           cast_slots<decltype(type)>, cast);
   });
 }
 

@@ -54,7 +54,8 @@ void run(Context& context, const CastRows& cast) {
   int team_shift = 3;
   while (1 << team_shift < kThreads && kHeld * kPatch << team_shift < cast.width) ++team_shift;
   with_half_type(cast.source.dtype, [&](auto type) {
-    launch(context, {dim3(ceil_div(cast.rows, kThreads >> team_shift)), kThreads}, cast_rows<decltype(type)>, cast, team_shift);
+    launch(context, {dim3(ceil_div(cast.rows, kThreads >> team_shift)), kThreads}, cast_rows<decltype(type)>, cast,
+           team_shift);
   });
 }
 

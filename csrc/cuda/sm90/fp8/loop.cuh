@@ -35,7 +35,7 @@ class Fp8Loop : public Walk {
   template <class Sums>
   __device__ __forceinline__ void multiply_until(Sums& accumulator, const Tile& tile, int end) {
     const int own = params_.own_blocks(tile);
-    with_slabs(accumulator, tile, [&](auto slabs) {
+    with_slabs(accumulator, tile, [&](auto slabs) MOEFUSE_INLINED {
       constexpr int kSlabs = decltype(slabs)::value;
 #pragma unroll 1
       for (; block_ < min(end, own); ++block_) {

@@ -52,8 +52,12 @@ __device__ __forceinline__ void transpose(uint2 (&codes)[kPatch]) {
 #pragma unroll
   for (int column = 0; column < kPatch; ++column) {
     const auto word = [&](int line) { return column < 4 ? codes[line].x : codes[line].y; };
-    const auto two_lines = [&](int line) { return __byte_perm(word(line), word(line + 1), column % 4 < 2 ? 0x5140 : 0x7362); };
-    const auto four_lines = [&](int line) { return __byte_perm(two_lines(line), two_lines(line + 2), column % 2 ? 0x7632 : 0x5410); };
+    const auto two_lines = [&](int line) {
+      return __byte_perm(word(line), word(line + 1), column % 4 < 2 ? 0x5140 : 0x7362);
+    };
+    const auto four_lines = [&](int line) {
+      return __byte_perm(two_lines(line), two_lines(line + 2), column % 2 ? 0x7632 : 0x5410);
+    };
     square[patch_left() + column][down ^ across] = {four_lines(0), four_lines(4)};
   }
   __syncthreads();
@@ -62,7 +66,8 @@ __device__ __forceinline__ void transpose(uint2 (&codes)[kPatch]) {
 }
 
 // Into the first `lines` lines from `corner` on, and the first `length` bytes of each.
-__device__ __forceinline__ void store_square(uint8_t* corner, int64_t stride, int lines, int length, const uint2 (&codes)[kPatch]) {
+__device__ __forceinline__ void store_square(uint8_t* corner, int64_t stride, int lines, int length,
+                                             const uint2 (&codes)[kPatch]) {
 #pragma unroll
   for (int i = 0; i < kPatch; ++i) {
     if (patch_top() + i < lines && patch_left() < length)

@@ -16,7 +16,8 @@ void multiply_halves(Context& context, const Product& product, const Epilogue& e
   with_major(product.b, [&](auto b) {
     constexpr Major kB = decltype(b)::value;
     if constexpr (kWritesDensely<Epilogue>) {
-      if (major_of(product.a) == Major::kOuter) return launch_loop<HalfLoop<T, Major::kOuter, kB>>(context, product, epilogue);
+      if (major_of(product.a) == Major::kOuter)
+        return launch_loop<HalfLoop<T, Major::kOuter, kB>>(context, product, epilogue);
     }
     launch_loop<HalfLoop<T, Major::kDepth, kB>>(context, product, epilogue);
   });

@@ -17,7 +17,7 @@ class HalfLoop : public Walk {
 
   template <class Sums>
   __device__ __forceinline__ void multiply_until(Sums& accumulator, const Tile& tile, int end) {
-    with_slabs(accumulator, tile, [&](auto slabs) {
+    with_slabs(accumulator, tile, [&](auto slabs) MOEFUSE_INLINED {
 #pragma unroll 1
       for (; block_ < end; ++block_) {
         await_stage();

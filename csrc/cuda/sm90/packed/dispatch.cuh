@@ -15,8 +15,9 @@ void multiply(Context& context, const PackedProduct& product, const AnyEpilogue&
   };
   constexpr std::integral_constant<Major, Major::kDepth> kForward;
   constexpr std::integral_constant<Major, Major::kOuter> kBackward;
-  const bool ran = product.backward ? run(kBackward, std::get_if<Store>(&any)) || run(kBackward, std::get_if<ActivateGrad>(&any))
-                                    : run(kForward, std::get_if<Store>(&any)) || run(kForward, std::get_if<Activate>(&any));
+  const bool ran = product.backward
+                       ? run(kBackward, std::get_if<Store>(&any)) || run(kBackward, std::get_if<ActivateGrad>(&any))
+                       : run(kForward, std::get_if<Store>(&any)) || run(kForward, std::get_if<Activate>(&any));
   if (!ran) throw std::logic_error("moefuse: the kernels for packed weights were not built for this epilogue");
 }
 

@@ -1,5 +1,6 @@
 // The main loop for packed weights. While the tensor cores work on one block, the consumers decode the next in place, a
-// line to each thread. From there on it is the 16-bit loop, so forward, dgrad, LoRA and all epilogues are as for floats.
+// line to each thread. From there on it is the 16-bit loop, so forward, dgrad, LoRA and all epilogues are as for
+// floats.
 #pragma once
 
 #include "cuda/sm90/packed/line.cuh"
@@ -16,7 +17,7 @@ struct Decoding {
       : w(matrices),
         row_shift(w.row_shift()),
         column_shift(w.column_shift()),
-        line_scale_bytes(std::max(kSlab >> column_shift, 1) * size_of(w.scale_type)) {
+        line_scale_bytes(std::max(kSlab >> column_shift, 1) * w.scale_type.bytes) {
     for (float& value : w.codebook.value) value -= w.usual_zero;
   }
 };
@@ -44,7 +45,8 @@ class PackedLoop : public Walk {
     for (; block_ < end; ++block_) {
       if (block_ >= 0) {
         shared_.decoded[ring_.slot()].wait(ring_.full_parity());
-        with_slabs(accumulator, tile, [&](auto slabs) { multiply<T, kA, kB, decltype(slabs)::value>(accumulator); });
+        with_slabs(accumulator, tile,
+                   [&](auto slabs) MOEFUSE_INLINED { multiply<T, kA, kB, decltype(slabs)::value>(accumulator); });
         next_stage();
       }
       if (block_ + 1 == tile.blocks) continue;
@@ -60,7 +62,9 @@ class PackedLoop : public Walk {
  private:
   __device__ int slab() const { return warp_ / 2; }
   __device__ unsigned line() const { return settled(threadIdx.x) % kSlab; }
-  __device__ bool decodes(const Tile& tile, int block) const { return slab() < tile.slabs && block < params_.own_blocks(tile); }
+  __device__ bool decodes(const Tile& tile, int block) const {
+    return slab() < tile.slabs && block < params_.own_blocks(tile);
+  }
 
   // The row of the weights that this thread's line is part of, and its first column.
   __device__ int2 place_of(const Tile& tile, int block) const {
@@ -75,14 +79,14 @@ class PackedLoop : public Walk {
     scale_words_ = {};
     if (row >= w.rows) return;
     const int part = w.part_of(tile.group, row), in_part = row >= w.part_rows ? row - w.part_rows : row;
-    const int64_t index = int64_t{part * w.blocks_down + (in_part >> decoding_.row_shift)} * w.blocks_across + (column >> decoding_.column_shift);
-    const uint8_t* first = static_cast<const uint8_t*>(w.scales) + index * size_of(w.scale_type);
-    switch (decoding_.line_scale_bytes) {
-      case 1: scale_words_.x = *first; break;
-      case 2: scale_words_.x = *reinterpret_cast<const uint16_t*>(first); break;
-      case 4: scale_words_.x = *reinterpret_cast<const uint32_t*>(first); break;
-      default: scale_words_ = *reinterpret_cast<const uint2*>(first);
-    }
+    const int64_t index = int64_t{part * w.blocks_down + (in_part >> decoding_.row_shift)} * w.blocks_across +
+                          (column >> decoding_.column_shift);
+    const uint8_t* first = static_cast<const uint8_t*>(w.scales) + index * w.scale_type.bytes;
+    const int bytes = decoding_.line_scale_bytes;
+    if (bytes == 1) scale_words_.x = *first;
+    if (bytes == 2) scale_words_.x = *reinterpret_cast<const uint16_t*>(first);
+    if (bytes >= 4) scale_words_.x = *reinterpret_cast<const uint32_t*>(first);
+    if (bytes == 8) scale_words_.y = *reinterpret_cast<const uint32_t*>(first + 4);
   }
 
   __device__ __forceinline__ void decode(const Tile& tile, int block) {
@@ -91,15 +95,15 @@ class PackedLoop : public Walk {
     const float outer = w.outer_of(tile.group, place_of(tile, block).x);
     const auto starts_block = [&](int run) { return decoding_.column_shift <= (run == 2 ? 5 : 4); };
     const auto scale_of = [&](int run) {
-      const int first_bit = (16 * run >> decoding_.column_shift) * 8 * size_of(w.scale_type);
-      return decode_scale(w.scale_type, bit_cast<uint64_t>(scale_words_) >> first_bit) * outer;
+      const int first_bit = (16 * run >> decoding_.column_shift) * 8 * w.scale_type.bytes;
+      return w.scale_type.decode(bit_cast<uint64_t>(scale_words_) >> first_bit) * outer;
     };
     if (w.bits == 4) {
       decode_nibbles<T>(b, line(), w.codebook, starts_block, scale_of);
     } else if (w.element == Element::kE4m3) {
-      decode_bytes<T, Element::kE4m3>(b, line(), starts_block, scale_of);
+      decode_bytes<T, Element::kE4m3>(b, line(), {scale_of(0), scale_of(2)});
     } else {
-      decode_bytes<T, Element::kInt8>(b, line(), starts_block, scale_of);
+      decode_bytes<T, Element::kInt8>(b, line(), {scale_of(0), scale_of(2)});
     }
   }
 

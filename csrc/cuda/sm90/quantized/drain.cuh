@@ -70,17 +70,20 @@ class Drain {
 
   template <class Body>
   __device__ __forceinline__ void with_op(Body body) const {
-    with_epilogue(epilogue_, [&](const auto& epilogue) {
-      using Epilogue = std::decay_t<decltype(epilogue)>;
-      if constexpr (Loop::kTransposed && !std::is_same_v<Epilogue, Store>) {
-        return;  // The host has refused it.
-      } else if constexpr (std::is_same_v<Epilogue, Finalize>) {
-        if (epilogue.bias) return body(op_of<float>(epilogue));
-        Finalize unbiased = epilogue;
+    static_assert(std::variant_size_v<QuantizedEpilogue> == 3, "each needs its branch here");
+    if constexpr (!Loop::kTransposed) {
+      if (const Finalize* finalize = std::get_if<Finalize>(&epilogue_)) {
+        if (finalize->bias) return body(op_of<float>(*finalize));
+        Finalize unbiased = *finalize;
         unbiased.bias = nullptr;  // Known to the compiler, this saves a third of the instructions.
-        body(op_of<float>(unbiased));
-      } else {
-        with_half_type([&](auto type) { body(op_of<decltype(type)>(epilogue)); });
+        return body(op_of<float>(unbiased));
+      }
+    }
+    with_half_type([&](auto type) {
+      using T = decltype(type);
+      if (const Store* store = std::get_if<Store>(&epilogue_)) return body(op_of<T>(*store));
+      if constexpr (!Loop::kTransposed) {
+        if (const Activate* activate = std::get_if<Activate>(&epilogue_)) body(op_of<T>(*activate));
       }
     });
   }

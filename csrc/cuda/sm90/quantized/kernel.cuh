@@ -37,7 +37,8 @@ __device__ __forceinline__ void multiply_low_tile(Totals (&totals)[2], Stages& s
 }
 
 template <class Loop>
-__device__ __forceinline__ void consume(Shared& shared, const Params& params, const QuantizedEpilogue& epilogue, int warp) {
+__device__ __forceinline__ void consume(Shared& shared, const Params& params, const QuantizedEpilogue& epilogue,
+                                        int warp) {
   TileQueue::Position position;
   Stages stages(shared, params);
   Drain<Loop> drain(shared, params, epilogue, warp);
@@ -70,7 +71,9 @@ __global__ __launch_bounds__(kThreads, 1)
       load_rows(shared, params);
     }
   };
-  run_warps<56>(shared, params, [](int) { await_inputs(); }, produce, [&](int warp) { consume<Loop>(shared, params, epilogue, warp); });
+  run_warps<56>(
+      shared, params, [](int) { await_inputs(); }, produce,
+      [&](int warp) MOEFUSE_INLINED { consume<Loop>(shared, params, epilogue, warp); });
 }
 
 template <class Loop>

@@ -33,8 +33,8 @@ __device__ __forceinline__ void load_weights(Shared& shared, const Params& param
         const auto load_half = [&](int half, Spot from, bool to_both) {
           const int4 corner = {from.byte & ((1 << w.panel_shift) - 1), from.line, from.byte >> w.panel_shift,
                                tile.group};
-          load_box<4>(stage + params.weights_start + half * half_bytes, params.w, corner, stages.full(), params.eviction,
-                   to_both);
+          load_box<4>(stage + params.weights_start + half * half_bytes, params.w, corner, stages.full(),
+                      params.eviction, to_both);
         };
         stages.full().expect(2 * half_bytes + (has_factors ? factor_bytes : 0));
         if (tile.shares_b) {
@@ -44,7 +44,8 @@ __device__ __forceinline__ void load_weights(Shared& shared, const Params& param
           load_half(1, {at.line + params.second_half.line, at.byte + params.second_half.byte}, false);
         }
         if (has_factors && w.scale) load_box<4>(stage + params.scales_start, params.scale, factors_at, stages.full());
-        if (has_factors && w.offset) load_box<4>(stage + params.offsets_start, params.offset, factors_at, stages.full());
+        if (has_factors && w.offset)
+          load_box<4>(stage + params.offsets_start, params.offset, factors_at, stages.full());
       }
       __syncwarp();
       at = {at.line + params.next_block.line, at.byte + params.next_block.byte};
