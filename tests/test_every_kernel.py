@@ -3,15 +3,29 @@
 They are tiny because racecheck follows every access to shared memory, on the host.
 """
 
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 
 from moefuse import grouped_addmm_, quant
-from support import FLOAT_TYPES, HALF_TYPES, addmm_case, check_forward, experts_case, grouped_case, reordered
+from support import (
+    FLOAT_TYPES,
+    HALF_TYPES,
+    addmm_case,
+    check_forward,
+    experts_case,
+    grouped_case,
+    on_packed,
+    on_sorted_rows,
+    reordered,
+    with_up_apart,
+)
 from support_compare import TOLERANCE, assert_close
 from support_finalize import check, finalize_case, quantized_case, quantized_layer
+from support_fp8 import in_fp8
+from support_packed import DECODERS, FORMATS, packed
 from support_router import loss_case, route_case, softmax_case
 
 pytestmark = pytest.mark.sanitize
@@ -103,6 +117,60 @@ def test_skipped_rows_of_the_quantised_layer_without_gradients(cuda, inner, acti
 
 def test_the_quantised_layer(cuda, path_type):
     quantized_layer(cuda, path_type, hidden=32, inner=32, sizes=[24])[1].check(floor=1.0)
+
+
+@pytest.mark.parametrize("dtype", [*HALF_TYPES, torch.float32], ids=str)
+@pytest.mark.parametrize("inner", [5, 32])
+@pytest.mark.parametrize("portable", [False, True], ids=["tuned", "portable"])
+def test_the_layer_on_int8_inputs(cuda, force, portable, dtype, inner):
+    force(portable=portable)
+    case = quantized_layer(cuda, dtype, form=(8, None, 8), hidden=inner + 16, inner=inner, sizes=[24])[1]
+    assert_close(case.forward(), case.exact()["result"], 3e-2)
+
+
+@every_type
+@pytest.mark.parametrize(("bits", "hidden"), [(4, 16), (4, 6), (8, 16), (8, 5)])
+def test_decoding_to_scratch(cuda, force, dtype, bits, hidden):
+    force(decoder=DECODERS["scratch"], window=2)
+    case = experts_case(cuda, dtype, sizes=[3, 0, 21], hidden=hidden, inner=hidden)
+    on_packed(case, partial(packed, bits=bits)).check(floor=1.0)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize(
+    ("decoder", "format"),
+    [*product(["hopper"], ["nvfp4", "fp8_block"]), *product(["thin"], ["mxfp4", "int8", "int4_zeros", "int8_zeros"])],
+)
+def test_decoding_in_a_gemm(cuda, force, dtype, decoder, format):
+    force(decoder=DECODERS[decoder])
+    case = experts_case(
+        cuda, dtype, sizes=[3, 0, 21], hidden=576 if format == "nvfp4" else 64, inner=64, ranks={"down": 8}
+    )
+    on_packed(case, FORMATS[format]).check(tolerance=1.5 * case.tolerance, floor=1.0)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize("weights", ["alike", "float32", "stored"])
+def test_fp8(cuda, force, dtype, weights):
+    force(fp8_wgrad=1)
+    case = in_fp8(experts_case(cuda, dtype, sizes=[3, 0, 37], hidden=144, inner=32, ranks={"down": 8}))
+    if weights == "float32":
+        case = case.map(torch.Tensor.float, "gate_up", "down")
+    case = on_packed(case, FORMATS["fp8_block"]) if weights == "stored" else case
+    case.check(torch.autocast(cuda, dtype)(case.operator), floor=1.0)
+
+
+@every_type
+@pytest.mark.parametrize("hidden", [16, 9])
+def test_weights_on_the_inputs_of_sorted_rows(cuda, dtype, hidden):
+    case = experts_case(cuda, dtype, sizes=[3, 0, 21], k=1, hidden=hidden, inner=8, scale_inputs=True)
+    with_up_apart(on_sorted_rows(case)).check(floor=1.0)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_widths_that_cannot_be_padded(cuda, dtype):
+    case = experts_case(cuda, dtype, sizes=[24], k=5, hidden=9, inner=5, extras=True, scale_inputs=True)
+    on_packed(case, partial(packed, bits=8)).check(floor=1.0)
 
 
 @every_type

@@ -69,7 +69,7 @@ def test_random_combinations(device, choose, data):
         slabs=data.draw(st.sampled_from([0, 4])),
     )
     is_sorted, width = data.draw(st.booleans()), st.integers(3, 20).map(lambda n: 16 * n)
-    activation = data.draw(st.sampled_from(["swiglu", "swiglu_oai", "geglu", "gelu_tanh", "relu2"]))
+    activation = data.draw(st.sampled_from(["swiglu", "swiglu_oai", "geglu", "gelu_tanh", "silu"]))
     case = experts_case(
         device,
         data.draw(st.sampled_from(HALF_TYPES)),

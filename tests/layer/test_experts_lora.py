@@ -106,10 +106,10 @@ def test_nothing_of_the_weights_size_is_made(device):
     assert max(recorder.sizes) < case["down"].numel() / 2
 
 
-def test_backward_keeps_only_one_thin_product_more(device):
+def test_backward_keeps_only_the_thin_products_more(device):
     case = adapted(device)
     more = saved_bytes(case) - saved_bytes(case.but(**dict.fromkeys(FACTORS)))
-    assert more == case["expert_ids"].numel() * BOTH["gate_up"] * 2
+    assert more == case["expert_ids"].numel() * sum(BOTH.values()) * 2
 
 
 @pytest.mark.parametrize("name", FACTORS)

@@ -14,6 +14,7 @@ from moefuse._layer.arguments import LEAVES, PLACES, STACKS, ForwardOnly, Kept, 
 from moefuse._layer.main_grad import MainGrad
 
 _LEAF_PLACES = [PLACES[name] for name in LEAVES]
+_ONLY_EAGERLY = "accumulate_into_main_grad cannot be part of a compiled graph: compile without fullgraph"
 
 
 def run(layer: Layer, ids: Tensor | None, shared: Tensor | None, shared_weight: float, into_main_grad: bool) -> Tensor:
@@ -24,10 +25,11 @@ def run(layer: Layer, ids: Tensor | None, shared: Tensor | None, shared_weight: 
     into_main_grad = into_main_grad and more.keep_h
 
     if torch.compiler.is_compiling() or is_transformed or torch.jit.is_tracing():
-        if into_main_grad:  # Where the graph may break, this error breaks it, and the call runs eagerly.
-            raise RuntimeError(
-                "accumulate_into_main_grad cannot be part of a compiled graph: compile without fullgraph"
-            )
+        if into_main_grad:
+            if not torch.compiler.is_dynamo_compiling():
+                raise RuntimeError(_ONLY_EAGERLY)
+            torch._dynamo.graph_break(msg=_ONLY_EAGERLY)
+            return torch.compiler.disable(run)(layer, ids, shared, shared_weight, True)  # type: ignore[no-any-return]
         operator = casts.traced_forward if layer.fp8 else operators.forward.having(layer.activation)
         out: Tensor = operator(*layer, *more)[0]
         return out

@@ -38,9 +38,15 @@ def pad_widths(layer: Layer, gated: bool) -> Layer | None:
     model, inner = (1, hidden, 1), (1, units, 1)
     axes: dict[str, tuple[Any, ...]] = {
         "x": (*[None] * (layer.x.dim() - 1), model),
-        "gate_up": (None, own, model), "up": (None, own, model), "down": (None, model, inner),
-        "gate_up_bias": (None, h), "gate_up_lora_a": (None, None, model), "gate_up_lora_b": (None, h, None),
-        "down_bias": (None, model), "down_lora_a": (None, None, inner), "down_lora_b": (None, model, None),
+        "gate_up": (None, own, model),
+        "up": (None, own, model),
+        "down": (None, model, inner),
+        "gate_up_bias": (None, h),
+        "gate_up_lora_a": (None, None, model),
+        "gate_up_lora_b": (None, h, None),
+        "down_bias": (None, model),
+        "down_lora_a": (None, None, inner),
+        "down_lora_b": (None, model, None),
     }
     given = {name: tensor for name in axes if (tensor := getattr(layer, name)) is not None}
     if not all(_fits(tensor, axes[name]) for name, tensor in given.items()):
