@@ -14,7 +14,7 @@ from moefuse.integrations._patching import wrap_method
 from moefuse.lora import _files
 from moefuse.lora._adapters import LoraExperts
 from moefuse.lora._projections import runs_on_moefuse, wraps_experts
-from moefuse.lora._wrappers import INNER_NAMES, innermost, unwrapped
+from moefuse.lora._wrappers import innermost, unwrapped, without_inner_names
 
 
 @functools.cache
@@ -58,9 +58,9 @@ def _adapter_state(stock: Any, model: Any, adapter_name: Any = None, state_dict:
         return stock(model, adapter_name, state_dict)
     from moefuse.lora._peft import changed_base_tensors
 
+    state = model.state_dict() if state_dict is None else state_dict
+    state = {without_inner_names(key): tensor for key, tensor in state.items()}
     with unwrapped(model):
-        state = model.state_dict() if state_dict is None else state_dict
-        state = {".".join(p for p in key.split(".") if p not in INNER_NAMES): each for key, each in state.items()}
         return stock(model, adapter_name, state) | {
             key: state[key] for key in changed_base_tensors(model) if key in state
         }

@@ -105,7 +105,7 @@ def write(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor]
         if (folder / name).exists():
             raise FileExistsError(f"{folder / name} exists: save to another directory, or delete it first")
     text = json.dumps(config, indent=2, default=sorted) + "\n"  # PEFT keeps lists of names as sets.
-    on_host = {PREFIX + key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    on_host = {PREFIX + key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
 
     with ExitStack() as undo:
         for directory in *reversed(folder.parents), folder:

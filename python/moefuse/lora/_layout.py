@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moefuse.lora._adapters import check_size
 from moefuse.lora._projections import Projection
-from moefuse.lora._wrappers import INNER_NAMES
+from moefuse.lora._wrappers import without_inner_names
 
 #: The version of PEFT whose layout this is.
 PEFT_VERSION = "0.21.0"
@@ -89,13 +89,12 @@ def without_wrappers(
     config: Mapping[str, Any], tensors: Mapping[str, Tensor], parameters: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Takes the names of wrappers, around the saved model or inside it, out of a file for these parameters."""
-    inner = "|".join(rf"{name}\." for name in INNER_NAMES)
-    first = re.sub(inner, "", config["target_parameters"][0])
+    first = without_inner_names(config["target_parameters"][0])
     outer = [first.removesuffix(name) for name in parameters if first.endswith(f".{name}")]
     prefix = "" if any(is_target(name, [first]) for name in parameters) else min(outer, key=len, default="")
 
     def clean(name: str) -> str:
-        return re.sub(rf"^(\^?){re.escape(prefix)}", r"\1", re.sub(inner, "", name))
+        return re.sub(rf"^(\^?){re.escape(prefix)}", r"\1", without_inner_names(name))
 
     cleaned: dict[str, Any] = {"target_parameters": list(map(clean, config["target_parameters"]))}
     for name in "rank_pattern", "alpha_pattern":

@@ -117,7 +117,8 @@ def _keeper_of(model: Module) -> tuple[Any, Module]:
     from moefuse.integrations.transformers import register
 
     _require_peft()
-    register()
+    if hasattr(hosts[0], "save_pretrained"):
+        register()
     from moefuse.lora import _peft
 
     return _peft, hosts[0]

@@ -15,7 +15,7 @@ from moefuse.lora._files import lora_options, unsupported_options
 from moefuse.lora._layout import Size, matches, plain_name
 from moefuse.lora._migration import accept_other_keys
 from moefuse.lora._projections import STACKS, projections_of, wraps_experts
-from moefuse.lora._state import changed_tensors, remember_loaded, require_fit, require_whole
+from moefuse.lora._state import base_of, changed_tensors, remember_loaded, require_fit, require_whole
 
 
 def attach(model: Any, options: Mapping[str, Any]) -> None:
@@ -38,7 +38,7 @@ def attach(model: Any, options: Mapping[str, Any]) -> None:
             parameter.requires_grad_()
     else:
         model.add_adapter(config, name := "default")
-        _describe_base(config, model)
+        vars(config).update(base_of(model))
     cast_adapter_dtype(model, name)  # Small updates would be lost in 16 bits.
     model.register_load_state_dict_pre_hook(accept_other_keys)
 
@@ -51,10 +51,8 @@ def contents(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     state = model.state_dict(keep_vars=True)
     others = {key: state[key] for key in changed_base_tensors(model)}
     require_whole(others | {key: tensor for key, tensor in state.items() if ".lora_" in key})
-    config = copy.deepcopy(model.peft_config[name])
-    _describe_base(config, model)
-    config.inference_mode = True
-    return config.to_dict(), peft.get_peft_model_state_dict(model, adapter_name=name) | others
+    config = model.peft_config[name].to_dict() | base_of(model) | {"inference_mode": True}
+    return config, peft.get_peft_model_state_dict(model, adapter_name=name) | others
 
 
 def fill(model: Any, stored: Mapping[str, Tensor]) -> None:
@@ -78,7 +76,7 @@ def changed_base_tensors(model: Module) -> list[str]:
     holders = []
     for module in model.modules():
         if isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper)):
-            holders += [module.get_submodule(name) for name in module.adapter_layer_names if "." not in name]
+            holders += [each for name, each in module.named_children() if name in module.adapter_layer_names]
     return changed_tensors(model, holders)
 
 
@@ -141,10 +139,3 @@ def _stack_names(model: Module) -> list[str]:
 def _size(wrapper: Any, adapter: str) -> Size:
     rank, alpha = wrapper.r[adapter], wrapper.lora_alpha[adapter]
     return Size(rank, alpha * rank**0.5 if wrapper.use_rslora[adapter] else alpha)
-
-
-def _describe_base(config: Any, model: Module) -> None:
-    """Records what `AutoPeftModel` needs to build the base model."""
-    config.base_model_name_or_path = config.base_model_name_or_path or None
-    if config.task_type is None:
-        config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}

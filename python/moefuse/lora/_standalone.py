@@ -10,7 +10,7 @@ from torch.nn import Module
 from moefuse.lora._adapters import Adapter, LoraExperts
 from moefuse.lora._layout import PEFT_VERSION, Size, is_target, keys_of, options_for, pack_a, pack_b, size_in, unpack
 from moefuse.lora._projections import projections_of
-from moefuse.lora._state import changed_tensors, remember_loaded, require_fit, require_whole
+from moefuse.lora._state import base_of, changed_tensors, remember_loaded, require_fit, require_whole
 
 
 def attach(model: Module, options: Mapping[str, Any]) -> None:
@@ -40,7 +40,7 @@ def contents(model: Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
     others = {name: state[name] for name in changed_tensors(model, [adapter for adapter, _ in adapters.values()])}
     require_whole(others)
     sizes = {name: Size(adapter.rank, adapter.alpha) for name, (adapter, _) in adapters.items()}
-    config = {"peft_type": "LORA", "peft_version": PEFT_VERSION} | options_for(sizes)
+    config = {"peft_type": "LORA", "peft_version": PEFT_VERSION} | base_of(model) | options_for(sizes)
     return config, adapter_tensors(model) | others
 
 

@@ -26,10 +26,19 @@ def remember_loaded(model: Module, names: Collection[str]) -> None:
     vars(model)[_LOADED] = list(names)
 
 
+def base_of(model: Module) -> dict[str, Any]:
+    """The options from which `AutoPeftModel` builds the base model."""
+    if not (name := getattr(model, "name_or_path", None)):
+        return {"base_model_name_or_path": None}
+    kind = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+    return {"base_model_name_or_path": name, "auto_mapping": kind}
+
+
 def require_whole(tensors: Mapping[str, Any]) -> None:
     """Raises unless this process holds all the values of each tensor."""
     for name, tensor in tensors.items():
-        if hasattr(tensor, "device_mesh") or getattr(tensor, "ds_shape", tensor.shape) != tensor.shape:
+        flattened = getattr(tensor, "_fsdp_flattened", False) and tensor.dim() == 1
+        if flattened or hasattr(tensor, "device_mesh") or getattr(tensor, "ds_shape", tensor.shape) != tensor.shape:
             raise ValueError(
                 f"{name} is sharded over ranks: use torch.distributed.checkpoint or your trainer's checkpoints, "
                 "or move the full state dict through a model that is not sharded"

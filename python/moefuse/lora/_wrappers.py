@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-#: Where `torch.compile`, `checkpoint_wrapper` and the first FSDP keep what they wrap.
-INNER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# Where `torch.compile`, `checkpoint_wrapper` and the first FSDP keep what they wrap.
+_INNER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 _REPLICATORS = ("DistributedDataParallel", "DeepSpeedEngine")
 
@@ -17,6 +17,12 @@ def innermost(module: Any) -> Any:
     while (name := _inner_name(module)) is not None:
         module = module._modules[name]
     return module
+
+
+def without_inner_names(name: str) -> str:
+    for inner in _INNER_NAMES:
+        name = name.replace(f"{inner}.", "")
+    return name
 
 
 @contextmanager
@@ -48,7 +54,7 @@ def averages_gradients(module: Module) -> bool:
 
 
 def _inner_name(module: Any) -> str | None:
-    for name in INNER_NAMES:
+    for name in _INNER_NAMES:
         if name in module._modules:
             return name
     replicates = isinstance(module, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel))
