@@ -38,7 +38,8 @@ def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+        # With one thread, no test would see how the CPU operators divide their work.
+        torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))
 
 
 @contextmanager
@@ -100,6 +101,13 @@ def cuda(request):
 @pytest.fixture
 def force(cuda):
     """Overrides the choice of kernel, until the test ends."""
+    yield _native.force
+    _native.force()
+
+
+@pytest.fixture
+def choose(device):
+    """The same, for the choices that the CPU has too."""
     yield _native.force
     _native.force()
 

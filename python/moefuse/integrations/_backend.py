@@ -10,6 +10,7 @@ from torch import Tensor
 from moefuse._layer.experts import moe_experts
 from moefuse._layer.unfused import Product, unfused_experts
 from moefuse._products.grouped import grouped_mm
+from moefuse.formats.packed import kernel_order
 from moefuse.integrations._gating import norm_after_experts, recognise_gating
 
 
@@ -32,7 +33,7 @@ def experts_forward(
 
     gating, norm = recognise_gating(module), norm_after_experts(module)
     arguments = _cast_like(hidden_states, gate_up), top_k_index, top_k_weights, gate_up, down
-    options = {**operands, **(gating or {}), **lora}
+    options = kernel_order(gate_up, {**operands, **(gating or {}), **lora})
     if gating is None:
         out = _unfused(module, norm, *arguments, **options)
     elif norm is not None:
