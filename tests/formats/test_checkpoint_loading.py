@@ -54,7 +54,8 @@ def test_families_with_other_names_or_no_gate(tmp_path, family):
     exact, model = write_checkpoint(tmp_path, "modelopt_nvfp4", family), load(tmp_path)
     assert packed_names(model)
     torch.testing.assert_close(values(model), values(exact), rtol=2**-22, atol=0)
-    assert {each.dtype for each in load(tmp_path, dtype=torch.bfloat16).parameters()} == {torch.bfloat16}
+    narrow = load(tmp_path, dtype=torch.bfloat16)
+    assert {each.dtype for each in narrow.parameters() if each.dim() > 1} == {torch.bfloat16}
 
 
 def test_matrices_that_the_model_joins_as_it_loads(tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ class PackedWeights(Tensor):
     codes: Tensor  #: uint8 [E, out, in · bits / 8]
     scale: Tensor  #: [E, blocks of rows, blocks of columns], of a float type or E8M0 as uint8
     zero: Tensor | None  #: uint8 like scale; the middle code if absent
-    outer: Tensor | None  #: float32 [E, parts]
+    outer: Any  #: None, or float32 [E, parts]
     divisor: Tensor | None  #: 1 / outer as a checkpoint stored it, kept so that saving gives the same bits
     format: int
     transposed: bool

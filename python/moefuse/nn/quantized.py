@@ -204,7 +204,8 @@ class QuantizedExperts(torch.nn.Module):
             theirs, ours = (", ".join(f"{name}={each[name]!r}" for name in differing) for each in (saved, own))
             raise RuntimeError(f"{prefix or 'the '}experts were saved with {theirs}, but this module has {ours}")
         sizes = (self.num_experts, self.hidden_size, self.intermediate_size)
-        model, stacks = QuantizedExperts(*sizes, **saved | {"activation_bits": 16}, device="meta"), {}
+        saved["activation_bits"] = 16  # The order of the codes in a state dict.
+        model, stacks = QuantizedExperts(*sizes, **saved, device="meta"), {}
         for name in _STACKS:
             like, tensors = model._stack(name), {}
             for part, wanted in like.tensors().items():

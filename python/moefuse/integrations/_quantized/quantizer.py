@@ -124,7 +124,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         if not any(isinstance(tensor, PackedWeights) for tensor in state.values()):  # Adapters were merged into all.
             self.remove_quantization_config(model)
             return None, {}
-        stacks, tensors = stacks_of(model), {}
+        stacks = stacks_of(model)
+        tensors: dict[str, Tensor] = {}
         for name, stored in self.stacks.items():
             if not isinstance(state.pop(name, None), PackedWeights):
                 raise ValueError(
