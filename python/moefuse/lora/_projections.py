@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moefuse._layer.experts import ACTIVATIONS
+from moefuse._layer.activations import ACTIVATIONS
 from moefuse.nn.experts import Experts
 from moefuse.nn.quantized import QuantizedExperts
 
