@@ -63,6 +63,13 @@ def test_the_suites_on_transformers_modules(run, suite):
         assert record["speed"] > 0
 
 
+def test_every_format_is_right_and_timed(run):
+    status, results = run("quantized")
+    assert status == 0
+    for records in results.values():
+        assert all(0 < record["error"] < 2e-2 and record["time"] > 0 for record in records.values())
+
+
 def test_a_failing_contender_is_reported_and_the_rest_go_on(module, run, monkeypatch):
     def broken(layer, inputs):
         raise RuntimeError("out of luck")

@@ -53,6 +53,8 @@ def choose(config: Any, given: Any) -> tuple[StoredConfig, Task] | None:
     if not needed and not on_backend(text):
         return None
     stored = stored or _modelopt_file(config)
+    if stored is not None and "quant_algo" in stored:  # ModelOpt does not always name itself.
+        stored = {"quant_method": "modelopt"} | stored
     rounds = ours and given.rounds()
 
     task: Task
@@ -90,6 +92,7 @@ def _modelopt_file(config: Any) -> dict[str, Any] | None:
     if (file := cached_file(name, "hf_quant_config.json", revision=revision, **quiet)) is None:
         return None
     try:
-        return {"quant_method": "modelopt", **json.loads(Path(file).read_bytes())["quantization"]}
+        entries = dict(json.loads(Path(file).read_bytes())["quantization"])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{file} must be JSON with the object 'quantization': {error!r}") from error
+    return entries if entries.get("quant_algo") else None  # Without one, it is about the cache alone.

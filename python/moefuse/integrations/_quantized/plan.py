@@ -139,7 +139,9 @@ class Plan:
         self._route(target, stored)
 
     def _add_dense(self, target: str, stem: str, pattern: str | None) -> None:
-        shapes: list[Any] = [tuple(self._state[target].shape)] if pattern is None else list(_possible_shapes(self._found[stem]))
+        shapes: list[Any] = (
+            [tuple(self._state[target].shape)] if pattern is None else list(_possible_shapes(self._found[stem]))
+        )
         if not shapes or len(shapes[0]) != 2:
             raise ValueError(f"moefuse cannot read {stem}: it is quantised, and neither experts nor a matrix")
         shape = min(shapes, key=lambda shape: len(self._closest(stem, self._found[stem], shape[0], shape[1], 0, ())[1]))

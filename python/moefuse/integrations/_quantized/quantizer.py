@@ -71,6 +71,11 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         self._pipeline = list(conversions)
         if self._files is not None:
             plan = Plan(self._model, conversions, self._files.headers, self.entries)
+            if self.task == "keep" and (loose := [name for name in plan.dense if ".experts." in name]):
+                raise ValueError(
+                    f"moefuse cannot keep {loose[0]} quantised, since the model does not stack its experts. Use "
+                    "Transformers' own class for it, or pass moefuse's quantization_config(dequantize=True)."
+                )
             self.stacks, self.dense, self.task = plan.stacks, plan.dense, self.task if plan.stacks else "decode"
             self._pipeline.insert(0, Reader(plan.routes, partial(self._read, self._files.read)))
         return self._pipeline
