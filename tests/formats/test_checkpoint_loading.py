@@ -108,6 +108,14 @@ def test_llama_4_whose_quantised_experts_are_apart(tmp_path):
     assert_close(logits(model), logits(exact), 1e-4)
 
 
+def test_gptq_s_second_version_stores_the_zero_points_themselves(tmp_path):
+    write_checkpoint(tmp_path, "gptq4")
+    want, tensors = values(load(tmp_path, disable_mmap=True)), read_tensors(tmp_path)
+    write_tensors(tmp_path, {key: each + 0x11111111 if "qzeros" in key else each for key, each in tensors.items()})
+    edit_config(tmp_path, checkpoint_format="gptq_v2")
+    assert_identical(values(load(tmp_path)), want)
+
+
 def test_layers_may_stay_float_and_the_checkpoint_may_be_in_shards(tmp_path):
     exact = write_checkpoint(tmp_path / "whole", "deepseek", only=r"layers\.1\..*_proj\.weight")
     load(tmp_path / "whole").save_pretrained(tmp_path / "shards", max_shard_size=20_000)

@@ -177,7 +177,7 @@ def _compressed_group(format: str, weights: Config, n: int, k: int) -> Storage:
 
 def _gptq(config: Config, n: int, k: int, stacked: int) -> Iterator[Storage]:
     """Everything is transposed, and the first version stores each zero point less one."""
-    name = "checkpoint_format" if "checkpoint_format" in config else "format"
+    name = "checkpoint_format" if config.get("checkpoint_format") else "format"
     less = int(_option(config, name, ("gptq", "gptq_v2"), "gptq") == "gptq")
     for options in config, *(config | own for own in (config.get("dynamic") or {}).values() if own):
         bits = _option(options, "bits", (4, 8))
@@ -215,7 +215,7 @@ def _awq(config: Config, n: int, k: int, stacked: int) -> Iterator[Storage]:
     def write(codes: Tensor) -> Tensor:
         return _pack(codes.T.unflatten(1, (-1, 4, 2)).mT.flatten(1), 4)
 
-    _option(config, "version" if "version" in config else "format", ["gemm"], "gemm")
+    _option(config, "version" if config.get("version") else "format", ["gemm"], "gemm")
     _option(config, "bits", [4], 4)
     _option(config, "zero_point", [True], True)
     block = _group(config.get("group_size", 128), k)
