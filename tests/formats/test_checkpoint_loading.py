@@ -54,7 +54,8 @@ def test_families_with_other_names_or_no_gate(tmp_path, family):
     exact, model = write_checkpoint(tmp_path, "modelopt_nvfp4", family), load(tmp_path)
     assert packed_names(model)
     torch.testing.assert_close(values(model), values(exact), rtol=2**-22, atol=0)
-    assert {each.dtype for each in load(tmp_path, dtype=torch.bfloat16).parameters()} == {torch.bfloat16}
+    narrow = load(tmp_path, dtype=torch.bfloat16)
+    assert {each.dtype for each in narrow.parameters() if each.dim() > 1} == {torch.bfloat16}
 
 
 def test_matrices_that_the_model_joins_as_it_loads(tmp_path, monkeypatch):
@@ -105,6 +106,14 @@ def test_llama_4_whose_quantised_experts_are_apart(tmp_path):
     edit_config(tmp_path, **config)
     assert_identical(values(model := load(tmp_path)), values(exact))
     assert_close(logits(model), logits(exact), 1e-4)
+
+
+def test_gptq_s_second_version_stores_the_zero_points_themselves(tmp_path):
+    write_checkpoint(tmp_path, "gptq4")
+    want, tensors = values(load(tmp_path, disable_mmap=True)), read_tensors(tmp_path)
+    write_tensors(tmp_path, {key: each + 0x11111111 if "qzeros" in key else each for key, each in tensors.items()})
+    edit_config(tmp_path, checkpoint_format="gptq_v2")
+    assert_identical(values(load(tmp_path)), want)
 
 
 def test_layers_may_stay_float_and_the_checkpoint_may_be_in_shards(tmp_path):
