@@ -180,7 +180,7 @@ def test_near_miss_runs_its_own_gating(device, apply_gate):
 @pytest.mark.parametrize("has_gate", [True, False], ids=["gated", "ungated"])
 @pytest.mark.parametrize("name", transformers.activations.ACT2CLS)
 def test_every_activation_of_transformers(device, name, has_gate):
-    fused = name in ("silu", "swish", "gelu", "relu", "gelu_pytorch_tanh" if has_gate else "relu2")
+    fused = name in ("silu", "swish", "gelu", "relu", "gelu_pytorch_tanh") or (name == "relu2" and not has_gate)
     experts = make_experts(device, act_fn=name, has_gate=has_gate).float()
     assert_follows(experts, "fused" if fused else "unfused", device)
 
