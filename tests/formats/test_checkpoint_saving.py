@@ -153,10 +153,15 @@ def test_merging_gives_a_float_model(tmp_path, dequantize_first):
     assert_close(logits(load(tmp_path / "merged", experts_implementation="eager")), want, 1e-4)
 
 
+@pytest.fixture
+def folder(tmp_path):
+    write_checkpoint(tmp_path, "gpt_oss")
+    return tmp_path
+
+
 @two_ranks
 @on_every_rank
-def test_ddp(device, tmp_path):
-    write_checkpoint(folder := tmp_path / str(torch.distributed.get_rank()), "gpt_oss")
+def test_ddp(device, folder):
     model = adapted(load(folder), "peft")
     parallel = torch.nn.parallel.DistributedDataParallel(model)
     tokens = TOKENS.chunk(torch.distributed.get_world_size())[torch.distributed.get_rank()]
