@@ -144,9 +144,10 @@ def test_decoding_to_scratch(cuda, force, dtype, bits, hidden):
 def test_decoding_in_a_gemm(cuda, force, dtype, decoder, format):
     force(decoder=DECODERS[decoder])
     case = experts_case(
-        cuda, dtype, sizes=[3, 0, 21], hidden=576 if format == "nvfp4" else 64, inner=64, ranks={"down": 8}
+        cuda, dtype, sizes=[3, 0, 0, 21], hidden=576 if format == "nvfp4" else 64, inner=64, ranks={"down": 8}
     )
-    on_packed(case, FORMATS[format]).check(tolerance=1.5 * case.tolerance, floor=1.0)
+    case = on_packed(case, FORMATS[format])
+    check_forward(case) if decoder == "thin" else case.check(floor=1.0)
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)

@@ -39,11 +39,11 @@ def test_scratch_gives_the_bits_of_the_float_layer(device, choose, format, dtype
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 @pytest.mark.parametrize("slabs", [2, 4])
 def test_decoding_in_the_gemm_gives_the_bits_of_scratch(cuda, force, format, dtype, slabs):
-    case = experts_case(cuda, dtype, sizes=[3, 0, 300, 71, 129], hidden=448, inner=320, extras=True, ranks=RANKS)
-    outcomes = []
+    case = experts_case(cuda, dtype, sizes=[3, 0, 300, 129], hidden=448, inner=320, extras=True, ranks=RANKS)
+    case, outcomes = on_packed(case, FORMATS[format]), []
     for decoder in "scratch", "hopper":
         force(decoder=DECODERS[decoder], slabs=slabs)
-        outcomes.append(on_packed(case, FORMATS[format]).run())
+        outcomes.append(case.run())
     assert [name for name in outcomes[0] if not torch.equal(outcomes[0][name], outcomes[1][name])] == []
 
 
@@ -52,8 +52,9 @@ def test_decoding_in_the_gemm_gives_the_bits_of_scratch(cuda, force, format, dty
 @pytest.mark.parametrize(("hidden", "inner"), [(1216, 320), (96, 32)])
 def test_the_thin_gemm(cuda, force, format, dtype, hidden, inner):
     force(decoder=DECODERS["thin"])
-    case = experts_case(cuda, dtype, sizes=[3, 0, 1, 41, 9], hidden=hidden, inner=inner, extras=True, ranks=RANKS)
-    on_packed(case, FORMATS[format]).check(tolerance=1.5 * case.tolerance)
+    case = experts_case(cuda, dtype, sizes=[3, 0, 1, 41], hidden=hidden, inner=inner, extras=True, ranks=RANKS)
+    for form in case, case.but(interleaved=True):
+        check_forward(on_packed(form, FORMATS[format]))
 
 
 @pytest.mark.parametrize("tokens", [1, 2000])
@@ -83,7 +84,9 @@ def test_random_combinations(device, choose, data):
     case = on_sorted_rows(case) if is_sorted else case
     if case["activation"] != "gelu":
         case = data.draw(st.sampled_from([case, case.but(interleaved=True), with_up_apart(case)]))
-    on_packed(case, FORMATS[data.draw(st.sampled_from(list(FORMATS)))]).check(tolerance=1.5 * case.tolerance)
+    case = on_packed(case, FORMATS[data.draw(st.sampled_from(list(FORMATS)))])
+    case.check(tolerance=1.5 * case.tolerance)
+    check_forward(case)
 
 
 def test_adapters_keep_little_more_than_h(device):

@@ -29,7 +29,7 @@ struct ActivateGrad {
 
     struct Cursor {
       const T* h;
-      T *dh, *weighted_act;
+      T* weighted_act;
       Real<T>* slab_sums;
       int units_left;
     };
@@ -37,7 +37,7 @@ struct ActivateGrad {
     MOEFUSE_INLINE Cursor locate(Corner corner) const {
       const ActivateGrad& args = this->args;
       const auto [group, row, unit] = corner;
-      return {advance<const T>(args.h, args.hidden.index(row, unit)), advance<T>(args.dh, args.hidden.index(row, unit)),
+      return {advance<const T>(args.h, args.hidden.index(row, unit)),
               advance<T>(args.weighted_act, int64_t{row} * args.hidden.units + unit),
               advance<Real<T>>(args.slab_sums, int64_t{unit / kSlab} * args.rows + row), args.hidden.units - unit};
     }
@@ -86,8 +86,8 @@ struct ActivateGrad {
       const bool exists = visit.owned & (unit_of(visit) < cursor.units_left), writes_dh = exists & (args.dh != nullptr);
       store_if(exists & (args.weighted_act != nullptr),
                shifted(cursor.weighted_act, visit.rows * args.hidden.units + unit_of(visit)), Pack<T, V>::round(act));
-      store_if(writes_dh, shifted(cursor.dh, input_shift<V>(visit, 0)), gate);
-      if constexpr (Function::kGated) store_if(writes_dh, shifted(cursor.dh, input_shift<V>(visit, 1)), up);
+      store_if(writes_dh, in_dh<V>(cursor, visit, 0), gate);
+      if constexpr (Function::kGated) store_if(writes_dh, in_dh<V>(cursor, visit, 1), up);
       return exists ? sum : 0;
     }
 
@@ -99,6 +99,14 @@ struct ActivateGrad {
 
    private:
     static MOEFUSE_INLINE int unit_of(Visit visit) { return visit.columns + visit.offset; }
+
+    // By way of h, which spares two registers.
+    template <int V>
+    MOEFUSE_INLINE T* in_dh(Cursor cursor, Visit visit, int which) const {
+      const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+      const uintptr_t in_h = address(shifted(cursor.h, input_shift<V>(visit, which)));
+      return reinterpret_cast<T*>(in_h + (address(this->args.dh) - address(this->args.h)));
+    }
 
     template <int V>
     MOEFUSE_INLINE int input_shift(Visit visit, int which) const {

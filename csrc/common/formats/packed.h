@@ -1,7 +1,7 @@
 // Quantised weights as checkpoints hold them: codes packed along the inputs, and a scale for each block of them.
 //
 // A weight is value(code) * (scale * outer) in fp32, rounded to the type of the product. Every decoder gives those
-// bits.
+// bits but the thin GEMM, which serves only inference and rounds the two factors first.
 #pragma once
 
 #include "common/formats/e2m1.h"
@@ -75,6 +75,12 @@ struct PackedMatrices {
 
   MOEFUSE_INLINE float scale_of(int64_t block) const { return scale_type.decode(scale_word(block)); }
 
+  // Whether any scale can be read as part of a whole word, at an offset of 32 bits.
+  bool has_scales_in_words() const {
+    const int64_t bytes = blocks_of(groups, 0) * scale_type.bytes;
+    return bytes % 4 == 0 && bytes >> 32 == 0;
+  }
+
   // For kernels that do not divide: the shift from a row of a part, or a column, to its block; -1 if there is none.
   int row_shift() const { return shift_for(block_rows, part_rows); }
   int column_shift() const { return shift_for(block_columns, columns); }
@@ -93,6 +99,7 @@ struct PackedProduct {
   Product product;
   PackedMatrices w;
   bool backward;  // whether the depth runs along the matrices' rows, as in dgrad
+  bool exact;     // whether each weight must have the bits that `Decode` gives it
 };
 
 // Decodes a window of the matrices into floats. Groups without rows are left out.

@@ -126,13 +126,14 @@ Launch prepare(Context& context, const Product& product, int widest) {
 bool can_load(const PackedProduct& packed) {
   const PackedMatrices& w = packed.w;
   const int shift = w.column_shift();
-  return w.groups > 0 && w.rows > 0 && w.columns > 0 && w.columns % kSlab == 0 && !w.zeros && w.row_shift() >= 0 &&
-         shift >= (w.bits == 8 ? 5 : 4) && (kSlab >> shift) * w.scale_type.bytes <= 8 &&
+  return w.groups > 0 && w.rows > 0 && w.columns > 0 && w.columns % kSlab == 0 && !w.zeros && w.has_scales_in_words() &&
+         w.row_shift() >= 0 && shift >= (w.bits == 8 ? 5 : 4) && (kSlab >> shift) * w.scale_type.bytes <= 8 &&
          can_load(as_if_decoded(packed));
 }
 
 Launch prepare(Context& context, const PackedProduct& packed, int widest) {
-  const auto& [product, w, backward] = packed;
+  const Product& product = packed.product;
+  const PackedMatrices& w = packed.w;
   Launch launch = prepare_tiles(context, product, widest);
   Params& params = launch.params;
   if (!product.gather.index) params.a[0] = make_map(product.a, product.rows, product.depth, 1, false);

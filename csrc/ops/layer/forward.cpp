@@ -79,6 +79,7 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
   const Tensor h = empty(x, {arguments.keep_h ? layer.slots() : 0, layer.hidden.width()}, layer.type);
   void* const h_data = arguments.keep_h ? h.data_ptr() : nullptr;
   Rows rows(device, layer, plan);
+  rows.trains = arguments.keep_h;
   if (layer.offs) {
     const auto [out, gate_up_thin, down_thin] = run_experts(rows, h_data);
     return {out, h, plan, gate_up_thin, down_thin};

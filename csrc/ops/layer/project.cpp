@@ -58,7 +58,8 @@ class Call {
     if (projection_.up) return false;
     add_adapter(false);
     product_.ends_settled = rows_.ends_settled && !projection_.lora.a;
-    return rows_.device.try_run(PackedProduct{product_, projection_.w.packed(), pass_ == Pass::kBackward}, epilogue_);
+    const PackedProduct packed = {product_, projection_.w.packed(), pass_ == Pass::kBackward, rows_.trains};
+    return rows_.device.try_run(packed, epilogue_);
   }
 
   void on_scratch() {

@@ -31,6 +31,8 @@ class Rows {
   std::optional<Plan> plan;
   Order order;
 
+  bool trains = true;  // whether a backward pass goes with these products
+
   // Hints for the next product; see `Product`.
   Forecast forecast = {};
   bool ends_settled = false;

@@ -35,32 +35,33 @@ class PackedLoop : public Walk {
       : Walk(shared, params, warp), decoding_(decoding) {}
 
   __device__ __forceinline__ void start(const Tile& tile) {
-    block_ = -1;  // The first turn only decodes.
-    if (decodes(tile, 0)) fetch_scales(tile, 0);
+    block_ = -2;  // The first turn only fetches scales, and the second decodes too.
   }
 
   template <class Sums>
   __device__ __forceinline__ void multiply_until(Sums& accumulator, const Tile& tile, int end) {
 #pragma unroll 1
     for (; block_ < end; ++block_) {
+      const uint2 scales = {scale_words_.x >> (has_two_words() ? 0 : scale_words_.y), scale_words_.y};
+      if (decodes(tile, block_ + 2)) fetch_scales(tile, block_ + 2);
       if (block_ >= 0) {
         shared_.decoded[ring_.slot()].wait(ring_.full_parity());
         with_slabs(accumulator, tile,
                    [&](auto slabs) MOEFUSE_INLINED { multiply<T, kA, kB, decltype(slabs)::value>(accumulator); });
         next_stage();
       }
-      if (block_ + 1 == tile.blocks) continue;
+      if (!within(block_ + 1, tile.blocks)) continue;
       await_stage();
-      if (decodes(tile, block_ + 1)) decode(tile, block_ + 1);
+      if (decodes(tile, block_ + 1)) decode(tile, block_ + 1, scales);
       fence_for_wgmma();
       __syncwarp();
       if (lane_index() == 0) shared_.decoded[ring_.slot()].arrive();
-      if (decodes(tile, block_ + 2)) fetch_scales(tile, block_ + 2);
     }
   }
 
  private:
   __device__ int slab() const { return warp_ / 2; }
+  __device__ bool has_two_words() const { return decoding_.line_scale_bytes == 8; }
   __device__ unsigned line() const { return settled(threadIdx.x) % kSlab; }
   __device__ bool decodes(const Tile& tile, int block) const {
     return slab() < tile.slabs && block < params_.own_blocks(tile);
@@ -72,34 +73,31 @@ class PackedLoop : public Walk {
     return kB == Major::kDepth ? int2{across + int(line()), along} : int2{along + int(line()), across};
   }
 
-  // A row past the last gets scales that make finite weights of the zeros which TMA has put for its codes.
+  // A row past the last takes that one's scales, which make finite weights of the zeros that TMA has put for its codes.
+  // It loads whole words, since loads of different sizes into one register would wait for each other.
   __device__ __forceinline__ void fetch_scales(const Tile& tile, int block) {
     const PackedMatrices& w = decoding_.w;
-    const auto [row, column] = place_of(tile, block);
-    scale_words_ = {};
-    if (row >= w.rows) return;
-    const int part = w.part_of(tile.group, row), in_part = row >= w.part_rows ? row - w.part_rows : row;
-    const int64_t index = int64_t{part * w.blocks_down + (in_part >> decoding_.row_shift)} * w.blocks_across +
-                          (column >> decoding_.column_shift);
-    const uint8_t* first = static_cast<const uint8_t*>(w.scales) + index * w.scale_type.bytes;
-    const int bytes = decoding_.line_scale_bytes;
-    if (bytes == 1) scale_words_.x = *first;
-    if (bytes == 2) scale_words_.x = *reinterpret_cast<const uint16_t*>(first);
-    if (bytes >= 4) scale_words_.x = *reinterpret_cast<const uint32_t*>(first);
-    if (bytes == 8) scale_words_.y = *reinterpret_cast<const uint32_t*>(first + 4);
+    const int2 place = place_of(tile, block);
+    const int row = min(place.x, w.rows - 1), in_part = row >= w.part_rows ? row - w.part_rows : row;
+    const unsigned down = w.part_of(tile.group, row) * w.blocks_down + (in_part >> decoding_.row_shift);
+    const unsigned byte = (down * w.blocks_across + (place.y >> decoding_.column_shift)) * w.scale_type.bytes;
+    const uint32_t* first = static_cast<const uint32_t*>(w.scales) + byte / 4;
+    scale_words_.x = first[0];
+    scale_words_.y = has_two_words() ? first[1] : byte % 4 * 8;
   }
 
-  __device__ __forceinline__ void decode(const Tile& tile, int block) {
+  __device__ __forceinline__ void decode(const Tile& tile, int block, uint2 scales) {
     const PackedMatrices& w = decoding_.w;
     Slab& b = shared_.stage(ring_).b[slab()];
     const float outer = w.outer_of(tile.group, place_of(tile, block).x);
     const auto starts_block = [&](int run) { return decoding_.column_shift <= (run == 2 ? 5 : 4); };
     const auto scale_of = [&](int run) {
       const int first_bit = (16 * run >> decoding_.column_shift) * 8 * w.scale_type.bytes;
-      return w.scale_type.decode(bit_cast<uint64_t>(scale_words_) >> first_bit) * outer;
+      return w.scale_type.decode(bit_cast<uint64_t>(scales) >> first_bit) * outer;
     };
     if (w.bits == 4) {
-      decode_nibbles<T>(b, line(), w.codebook, starts_block, scale_of);
+      // An index that only seems to change keeps ptxas from holding the 16 values in registers throughout.
+      decode_nibbles<T>(b, line(), (&w.codebook)[settled(block) >> 31], starts_block, scale_of);
     } else if (w.element == Element::kE4m3) {
       decode_bytes<T, Element::kE4m3>(b, line(), {scale_of(0), scale_of(2)});
     } else {
@@ -108,7 +106,7 @@ class PackedLoop : public Walk {
   }
 
   const Decoding& decoding_;
-  uint2 scale_words_ = {};  // of the line that is decoded next
+  uint2 scale_words_ = {};  // On their way, for the line after next: two words, or one and the bit where they start.
 };
 
 }  // namespace moefuse::cuda::sm90
