@@ -66,7 +66,8 @@ int main(int count, char** words) {
         kSwiglu, /*interleaved*/ false, /*limit*/ kNone, /*alpha*/ 1.0, /*scale_inputs*/ false, /*fp8*/ false,
         /*autocast*/ kNone, more...);
   };
-  const auto kept = call_layer("moefuse::_experts", 5, ids, /*shared*/ kNone, /*shared_weight*/ 1.0, /*keep_h*/ true);
+  const auto kept = call_layer("moefuse::_experts", 5, ids, /*shared*/ kNone, /*shared_weight*/ 1.0, /*keep_h*/ true,
+                               /*deterministic*/ false);
   const auto grads = call_layer("moefuse::_experts_backward", 11, /*grad*/ x, kept[1], kept[2], kept[3], kept[4],
                                 /*for x, weights, gate_up*/ true, true, true, /*up*/ false, /*down*/ true,
                                 /*biases*/ false, false, /*LoRA*/ false, false, false, false);

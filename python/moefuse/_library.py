@@ -112,7 +112,7 @@ def _for_transforms(operator: Any, derivative: Callable[..., Any], set_up: Calla
     class Transformable(torch.autograd.Function):
         generate_vmap_rule = True
         forward = staticmethod(lambda *arguments: operator(*arguments))
-        setup_context = staticmethod(set_up or (lambda *_arguments: None))
+        setup_context = staticmethod(set_up or (lambda *_arguments: None))  # type: ignore[assignment]
         backward = staticmethod(derivative)
 
     return Transformable.apply

@@ -57,6 +57,14 @@ def test_the_thin_gemm(cuda, force, format, dtype, hidden, inner):
         check_forward(on_packed(form, FORMATS[format]))
 
 
+def test_with_deterministic_algorithms_a_token_does_not_depend_on_its_batch(cuda, deterministic):
+    case = on_packed(experts_case(cuda, tokens=6000, hidden=128, inner=64), FORMATS["nf4"])
+    whole = case.forward()
+    for tokens in 1, 200:
+        part = case.map(lambda tensor, tokens=tokens: tensor[:tokens], "x", "expert_ids", "expert_weights")
+        assert torch.equal(part.forward(), whole[:tokens])
+
+
 @pytest.mark.parametrize("tokens", [1, 2000])
 def test_small_weights_keep_their_scales_in_fp16(device, tokens):
     case = experts_case(device, torch.float16, tokens=tokens, hidden=128, inner=64)

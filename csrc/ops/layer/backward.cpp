@@ -36,10 +36,11 @@ class Backward {
     Tensor weights = layer_.scale_inputs ? rows_.ones() : weights_;
     if (wanted_.down_bias) gradients_.down_bias = sum_groups(*down.bias, dout, weights);
 
+    const Tensor h = as_dense(arguments_.h ? *arguments_.h : *arguments_.spent_h);
     OptionalTensor dh, weighted_act, slab_sums, powers;
     if (wanted_.x || wanted_.gate_up || wanted_.up || wanted_.gate_up_bias || wanted_.gate_up_lora_a ||
         wanted_.gate_up_lora_b || (wanted_.expert_weights && layer_.scale_inputs))
-      dh = arguments_.dh && is_dense(*arguments_.dh) ? *arguments_.dh : rows_.empty(hidden.width());
+      dh = arguments_.h ? rows_.empty(hidden.width()) : h;
     if (wanted_.down || wanted_.down_lora_a) weighted_act = rows_.empty(hidden.units);
     if (wanted_.expert_weights && !layer_.scale_inputs)
       slab_sums = empty(layer_.x, {ceil_div(hidden.units, kSlab), layer_.slots()}, real_type(layer_.type));
@@ -51,7 +52,7 @@ class Backward {
     }
     Input dy = powers ? rows_.sorted(dout, weights, powers) : for_product(dout, hidden.units);
     if (dh || weighted_act || slab_sums) {
-      const Tensor h = as_dense(arguments_.h), thin = low_rank(rows_, dy, down, Pass::kBackward);
+      const Tensor thin = low_rank(rows_, dy, down, Pass::kBackward);
       project(rows_, dy, thin, down, Pass::kBackward, Rest::kSkipped,
               ActivateGrad{hidden, layer_.slots(), h.data_ptr(), weights.data_ptr(), data_of(dh), data_of(weighted_act),
                            data_of(slab_sums)});

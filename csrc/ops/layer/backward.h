@@ -36,12 +36,13 @@ struct Leaves {
 struct BackwardArguments {
   LayerArguments layer;
   Tensor grad;
-  Tensor h, plan, gate_up_thin, down_thin;  // from forward
+  OptionalTensor h;
+  Tensor plan, gate_up_thin, down_thin;  // from forward, like h
   Leaves<bool> wanted;
 
   // Compilers prefer an operator that writes to none of its arguments, so only `_experts_backward_into` has these.
   WrittenTensor gate_up_main_grad, up_main_grad, down_main_grad;  // Gradients are added to them, and not returned.
-  WrittenTensor dh;                                               // memory for dh, which may be that of h
+  WrittenTensor spent_h;                                          // in place of `h`, if dh may overwrite it
 
   template <class Visit>
   void fields(Visit&& visit) {

@@ -14,7 +14,7 @@ struct WritingArguments : BackwardArguments {
     visit("", "gate_up_main_grad", gate_up_main_grad);
     visit("", "up_main_grad", up_main_grad);
     visit("", "down_main_grad", down_main_grad);
-    visit("", "dh", dh);
+    visit("", "spent_h", spent_h);
   }
 };
 
@@ -28,10 +28,10 @@ void check_kept(const Layer& layer, const BackwardArguments& arguments) {
       .has_type(ScalarType::Int, "")
       .has_shape({layer.plan_size()}, "[E + 3 T k]")
       .is_with(anchor);
-  check("h", arguments.h, layer.hidden.width());
+  MOEFUSE_REQUIRE(arguments.h || arguments.spent_h, "h must be a tensor, but is None");
+  check("h", arguments.h ? *arguments.h : *arguments.spent_h, layer.hidden.width());
   check("gate_up_thin", arguments.gate_up_thin, layer.gate_up.lora.rank());
   check("down_thin", arguments.down_thin, layer.down.lora.rank());
-  if (arguments.dh) check("dh", *arguments.dh, layer.hidden.width());
 }
 
 void check_wanted(const Layer& layer, const Leaves<bool>& wanted) {

@@ -13,6 +13,7 @@ struct ForwardArguments {
   OptionalTensor expert_ids, shared;  // both None if there are `offs`
   double shared_weight;
   bool keep_h;
+  bool deterministic;  // whether a token's bits must not depend on the size of its batch
 
   template <class Visit>
   void fields(Visit&& visit) {
@@ -21,6 +22,7 @@ struct ForwardArguments {
     visit("", "shared", shared);
     visit("", "shared_weight", shared_weight);
     visit("", "keep_h", keep_h);
+    visit("", "deterministic", deterministic);
   }
 };
 
@@ -79,7 +81,7 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
   const Tensor h = empty(x, {arguments.keep_h ? layer.slots() : 0, layer.hidden.width()}, layer.type);
   void* const h_data = arguments.keep_h ? h.data_ptr() : nullptr;
   Rows rows(device, layer, plan);
-  rows.trains = arguments.keep_h;
+  rows.exact = arguments.keep_h || arguments.deterministic;
   if (layer.offs) {
     const auto [out, gate_up_thin, down_thin] = run_experts(rows, h_data);
     return {out, h, plan, gate_up_thin, down_thin};

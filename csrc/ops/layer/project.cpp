@@ -58,7 +58,7 @@ class Call {
     if (projection_.up) return false;
     add_adapter(false);
     product_.ends_settled = rows_.ends_settled && !projection_.lora.a;
-    const PackedProduct packed = {product_, projection_.w.packed(), pass_ == Pass::kBackward, rows_.trains};
+    const PackedProduct packed = {product_, projection_.w.packed(), pass_ == Pass::kBackward, rows_.exact};
     return rows_.device.try_run(packed, epilogue_);
   }
 

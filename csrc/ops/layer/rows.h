@@ -31,7 +31,7 @@ class Rows {
   std::optional<Plan> plan;
   Order order;
 
-  bool trains = true;  // whether a backward pass goes with these products
+  bool exact = true;  // as in `PackedProduct`
 
   // Hints for the next product; see `Product`.
   Forecast forecast = {};

@@ -59,6 +59,7 @@ class ForwardOnly(NamedTuple):
     shared: Tensor | None
     shared_weight: float
     keep_h: bool
+    deterministic: bool
 
 
 class Kept(NamedTuple):

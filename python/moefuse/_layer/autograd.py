@@ -21,7 +21,8 @@ def run(layer: Layer, ids: Tensor | None, shared: Tensor | None, shared_weight: 
     is_transformed = torch._C._are_functorch_transforms_active()  # `vmap` hides `requires_grad`.
     leaves = [layer[place] for place in _LEAF_PLACES]
     trains = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
-    more = ForwardOnly(ids, shared, shared_weight, keep_h=torch.is_grad_enabled() and (trains or is_transformed))
+    keep_h = torch.is_grad_enabled() and (trains or is_transformed)
+    more = ForwardOnly(ids, shared, shared_weight, keep_h, torch.are_deterministic_algorithms_enabled())
     into_main_grad = into_main_grad and more.keep_h
 
     if torch.compiler.is_compiling() or is_transformed or torch.jit.is_tracing():
@@ -131,9 +132,10 @@ class _Eager(torch.autograd.Function):
             layer = casts.cache.fill(layer, for_backward=True)
         main_grads = {name: each for name, each in ctx.main_grads.items() if wanted[LEAVES.index(name)]}
         buffers = [main_grads[name].buffer() if name in main_grads else None for name in STACKS]
-        dh = kept.h if _is_last_use(grad) else None
+        h, spent_h = (None, kept.h) if _is_last_use(grad) else (kept.h, None)
+        arguments = (*layer, grad, h, *kept[1:], *wanted, *buffers, spent_h)
         with torch._C._AutoDispatchBelowAutograd():
-            results = operators.backward_into.having(layer.activation)(*layer, grad, *kept, *wanted, *buffers, dh)
+            results = operators.backward_into.having(layer.activation)(*arguments)
         finished = {name: each.finish() for name, each in main_grads.items()}
         return _in_places(ctx, grad, _by_name(wanted, results) | finished)
 

@@ -1,5 +1,7 @@
 """The experts layer's public functions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -70,13 +72,10 @@ def moe_experts(
         A tensor of the shape and type of x; under autocast, of the autocast type.
     """
     require_tensors(x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=gate_up, down=down)
-    layer = Layer(
-        *(x, None, expert_weights),
-        *(*matrices(gate_up), gate_up_bias, *pad_rank(gate_up_lora_a, gate_up_lora_b), None, None),
-        *matrices(up),
-        *(*matrices(down), down_bias, *pad_rank(down_lora_a, down_lora_b), None, None),
-        *(number_of(activation), interleaved, limit, alpha, scale_inputs, is_fp8(precision), autocast_type(x)),
-    )
+    first = _projection(gate_up, gate_up_bias, gate_up_lora_a, gate_up_lora_b) + matrices(up)
+    second = _projection(down, down_bias, down_lora_a, down_lora_b)
+    options = (number_of(activation), interleaved, limit, alpha, scale_inputs, is_fp8(precision), autocast_type(x))
+    layer = Layer(x, None, expert_weights, *(first + second + options))
     return _run(layer, ACTIVATIONS[activation], expert_ids, shared, shared_weight, accumulate_into_main_grad)
 
 
@@ -119,13 +118,10 @@ def grouped_experts(
         raise ValueError(
             "grouped_experts takes this rank's own experts, but gate_up is a DTensor: pass its .to_local()"
         )
-    layer = Layer(
-        *(x, offs, row_weights),
-        *(*matrices(gate_up), gate_up_bias, *pad_rank(gate_up_lora_a, gate_up_lora_b), None, None),
-        *matrices(up),
-        *(*matrices(down), down_bias, *pad_rank(down_lora_a, down_lora_b), None, None),
-        *(number_of(activation), interleaved, limit, alpha, scale_inputs, is_fp8(precision), autocast_type(x)),
-    )
+    first = _projection(gate_up, gate_up_bias, gate_up_lora_a, gate_up_lora_b) + matrices(up)
+    second = _projection(down, down_bias, down_lora_a, down_lora_b)
+    options = (number_of(activation), interleaved, limit, alpha, scale_inputs, is_fp8(precision), autocast_type(x))
+    layer = Layer(x, offs, row_weights, *(first + second + options))
     return _run(layer, ACTIVATIONS[activation], None, None, 1.0, accumulate_into_main_grad)
 
 
@@ -133,6 +129,10 @@ def is_fp8(precision: object) -> bool:
     if precision not in (None, "fp8"):
         raise ValueError(f"precision must be None or 'fp8', but is {precision!r}")
     return precision is not None
+
+
+def _projection(weights: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None) -> tuple[Any, ...]:
+    return *matrices(weights), bias, *pad_rank(a, b), None, None  # It has no casts yet.
 
 
 def _run(

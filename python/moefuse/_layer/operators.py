@@ -57,17 +57,17 @@ def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 @backward.register_fake
 @backward_into.register_fake
 def fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    layer, (_grad, h, _plan, _gate_up_thin, _down_thin, *rest) = split(arguments)
+    layer, (_grad, _h, _plan, thin, _down_thin, *rest) = split(arguments)
     wanted, buffers = dict(zip(LEAVES, rest, strict=False)), dict(zip(STACKS, rest[len(LEAVES) :], strict=False))
     require_one_device(x=layer.x, **{f"{name}.main_grad": buffer for name, buffer in buffers.items()})
 
     def gradient(name: str) -> Tensor:
         leaf: Tensor = getattr(layer, name)
         if not wanted[name] or buffers.get(name) is not None:
-            return h.new_empty(0)
+            return thin.new_empty(0)
         if name not in STACKS and "lora" not in name:
             return leaf.new_empty(leaf.shape)
-        dtype = h.dtype if leaf.dtype == h.dtype else torch.promote_types(h.dtype, torch.float32)
+        dtype = thin.dtype if leaf.dtype == thin.dtype else torch.promote_types(thin.dtype, torch.float32)
         if is_transposed(leaf):
             return leaf.new_empty(leaf.mT.shape, dtype=dtype).mT
         return leaf.new_empty(leaf.shape, dtype=dtype)
