@@ -80,6 +80,7 @@ struct Problem {
   Gather gather = {};
   const void* bias = nullptr;  // [groups, columns]
   bool zero_rest = false;      // whether rows past the last group reach the epilogue, as zeros
+  bool tf32 = false;           // whether fp32 operands may be rounded to TF32
 
   int stripe = 1 << 30;  // about how many columns all the groups should finish before any goes on
 

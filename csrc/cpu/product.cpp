@@ -177,6 +177,21 @@ void run(const Fp8Product& product, const AnyEpilogue& epilogue) {
   });
 }
 
+void run(const SummedProduct& product, const AnyEpilogue& epilogue) {
+  using T = BFloat16;
+  finish_groups<T>(product, epilogue, {}, [&](int group, Range rows, Range) {
+    const int64_t columns = product.columns.count;
+    const Tensor sums = multiply<T>(product, {}, columns, group, rows, {0, 0});
+    for (int64_t line = 0; line < rows.size() && group < product.groups; ++line) {
+      float* to = static_cast<float*>(sums.data_ptr()) + line * columns;
+      for (const auto& [data, first, count] : product.terms) {
+        for (int i = 0; i < count; ++i) to[first + i] += load<T, 1>(data, (rows.begin + line) * count + i)[0];
+      }
+    }
+    return sums;
+  });
+}
+
 void run(const QuantizedProduct& product, const QuantizedEpilogue& epilogue) {
   with_type(product.dtype, [&](auto type) {
     using T = decltype(type);

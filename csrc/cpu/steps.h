@@ -3,6 +3,7 @@
 
 #include "common/block_sparse.h"
 #include "common/epilogue/all.h"
+#include "common/finish.h"
 #include "common/formats/packed.h"
 #include "common/fp8.h"
 #include "common/output.h"
@@ -17,7 +18,10 @@ namespace moefuse::cpu {
 void run(const Product& product, const AnyEpilogue& epilogue);
 void run(const QuantizedProduct& product, const QuantizedEpilogue& epilogue);
 void run(const Fp8Product& product, const AnyEpilogue& epilogue);
+void run(const SummedProduct& product, const AnyEpilogue& epilogue);
 
+void run(const CopyEnds& copy);
+void run(const FillGaps& fill);
 void run(const Decode& decode);
 void run(const CastRows& cast);
 void run(const CastMatrices& cast);

@@ -7,6 +7,12 @@ namespace moefuse::cuda {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+__device__ __forceinline__ int dynamic_shared_bytes() {
+  int bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return bytes;
+}
+
 // Starts a 16-byte copy to shared memory, of zeros unless `real`. Only then is `from` read.
 __device__ __forceinline__ void copy_chunk(uint32_t to, const void* from, bool real) {
   asm volatile(
@@ -41,6 +47,15 @@ __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_
 template <int kPending>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same, for a number that is known only at run time.
+template <int kMost>
+__device__ __forceinline__ void wait_for_copies_up_to(int pending) {
+  if constexpr (kMost > 0) {
+    if (pending < kMost) return wait_for_copies_up_to<kMost - 1>(pending);
+  }
+  wait_for_copies<kMost>();
 }
 
 // Waits for all of this thread's copies, in a batch or not.

@@ -9,17 +9,14 @@ namespace moefuse::cuda {
 namespace {
 
 // Integer inputs need a 16-bit type only for what is rounded to it.
-bool suits_tensor_cores(const Product& product, const AnyEpilogue&) { return size_of(product.dtype) == 2; }
+bool suits_tensor_cores(const Product&, const AnyEpilogue&) { return true; }
 bool suits_tensor_cores(const QuantizedProduct& product, const QuantizedEpilogue& epilogue) {
   return size_of(product.dtype) == 2 || (product.integer && std::holds_alternative<Finalize>(epilogue));
 }
 
 // Each `try_` function runs the product and returns null, or says why not.
 #ifdef MOEFUSE_WITH_SM90
-constexpr const char* kNeedsHalves = "the tuned kernel needs bfloat16 or float16";
-
 const char* try_hopper(Context& context, const Product& product, const AnyEpilogue& epilogue) {
-  if (!suits_tensor_cores(product, epilogue)) return kNeedsHalves;
   if (!takes_whole_chunks(epilogue) || !sm90::can_load(product))
     return "the tuned kernel needs widths that are multiples of 8";
   with_half_type(product.dtype, [&](auto type) { sm90::multiply<decltype(type)>(context, product, epilogue); });
@@ -31,7 +28,7 @@ const char* try_hopper(Context& context, const QuantizedProduct& product, const 
     portable::multiply_plainly(context, product, epilogue);
     return nullptr;
   }
-  if (!suits_tensor_cores(product, epilogue)) return kNeedsHalves;
+  if (!suits_tensor_cores(product, epilogue)) return "the tuned kernel for quantised weights needs bfloat16 or float16";
   const auto takes_packs = [](const auto& each) { return each.takes_packs_of(sm90::quantized::kPack); };
   if (!std::visit(takes_packs, epilogue) || !sm90::quantized::can_load(product))
     return "the tuned kernel for quantised weights needs widths that are multiples of 16";
@@ -58,7 +55,9 @@ const char* try_portable(Context& context, const AnyProduct& product, const Epil
 template <class AnyProduct, class Epilogues>
 void run_on_best(Context& context, const AnyProduct& product, const Epilogues& epilogue) {
   if (product.is_empty()) return;
-  const bool on_hopper = context.gpu().capability == 90;
+  // For fp32 the portable kernel is the best that there is.
+  const bool on_hopper =
+      context.gpu().capability == 90 && !(std::is_same_v<AnyProduct, Product> && size_of(product.dtype) > 2);
   if (on_hopper) {
     const char* reason = try_hopper(context, product, epilogue);
     if (!reason) return;

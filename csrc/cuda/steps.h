@@ -3,6 +3,7 @@
 
 #include "common/block_sparse.h"
 #include "common/epilogue/all.h"
+#include "common/finish.h"
 #include "common/formats/packed.h"
 #include "common/fp8.h"
 #include "common/output.h"
@@ -18,9 +19,12 @@ namespace moefuse::cuda {
 void run(Context& context, const Product& product, const AnyEpilogue& epilogue);
 void run(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue);
 void run(Context& context, const Fp8Product& product, const AnyEpilogue& epilogue);
+void run(Context& context, const SummedProduct& product, const AnyEpilogue& epilogue);
 // Returns false unless a kernel takes it, and is faster than decoding to scratch.
 bool try_run(Context& context, const PackedProduct& product, const AnyEpilogue& epilogue);
 
+void run(Context& context, const CopyEnds& copy);
+void run(Context& context, const FillGaps& fill);
 void run(Context& context, const Decode& decode);
 void run(Context& context, const CastRows& cast);
 void run(Context& context, const CastMatrices& cast);
@@ -30,6 +34,9 @@ void run(Context& context, const TransposeCodes& transpose);
 
 void run(Context& context, const Sort& sort);
 void run(Context& context, const Combine& combine);
+// Runs it on a few of a Hopper GPU's multiprocessors, which `next` will do without. Returns false if that would not
+// pay.
+bool try_run_aside(Context& context, const Combine& combine, const Problem& next);
 void run(Context& context, const SortWeights& sort);
 void run(Context& context, const SortRows& sort);
 void run(Context& context, const WeightGrad& grad);

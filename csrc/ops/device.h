@@ -3,6 +3,8 @@
 
 #include <torch/csrc/stable/accelerator.h>
 
+#include <utility>
+
 #include "cpu/steps.h"
 #include "cuda/steps.h"
 #include "ops/check.h"
@@ -16,6 +18,8 @@ class Device {
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
 
+  int capability() const { return context_ ? context_->gpu().capability : 0; }
+
   // `step` is a struct of arguments, or a product and its epilogue.
   template <class... Step>
   void run(const Step&... step) {
@@ -26,6 +30,15 @@ class Device {
     }
 #endif
     cpu::run(step...);
+  }
+
+  // Runs the combine, which is bound by memory, and `products`, which are not and have nothing to do with it. Where the
+  // device can, they run side by side.
+  template <class Products>
+  void run_beside(const Combine& combine, Products products) {
+    if (context_) context_->aside = &combine;
+    products();
+    if (!context_ || std::exchange(context_->aside, nullptr)) run(combine);
   }
 
   // For a step that the CPU does not have.

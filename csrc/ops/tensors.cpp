@@ -69,10 +69,10 @@ Tensor filled_from(const Tensor& source, Tensor copy) {
 
 bool starts_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data_ptr()) % kAlignment == 0; }
 
-// In elements. Only the tuned kernels have demands beyond one contiguous axis.
+// In elements. Only the tensor cores have demands beyond one contiguous axis.
 int alignment(const Tensor& tensor, ScalarType type) {
-  if (!tensor.is_cuda() || type == ScalarType::Float) return 1;
-  return kAlignment / (type == ScalarType::Char ? 1 : type == ScalarType::Int ? 4 : 2);
+  if (!tensor.is_cuda()) return 1;
+  return kAlignment / (type == ScalarType::Char ? 1 : type == ScalarType::Int || type == ScalarType::Float ? 4 : 2);
 }
 
 Tensor as_operand(const Tensor& tensor, ScalarType type, bool transposed) {

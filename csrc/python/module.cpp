@@ -5,7 +5,8 @@
 
 namespace {
 
-void force(std::optional<bool> portable, int slabs, int tickets, int band, int window, int decoder, int fp8_wgrad) {
+void force(std::optional<bool> portable, int slabs, int tickets, int band, int window, int decoder, int fp8_wgrad,
+           int torch_products) {
   if (slabs != 0 && slabs != 2 && slabs != 4)
     throw py::value_error("slabs must be 0, 2 or 4, but is " + std::to_string(slabs));
   if (tickets < -1 || tickets > 1)
@@ -19,6 +20,7 @@ void force(std::optional<bool> portable, int slabs, int tickets, int band, int w
   overrides.window = std::max(window, 0);
   overrides.decoder = decoder;
   overrides.fp8_wgrad = fp8_wgrad;
+  overrides.torch_products = torch_products;
 }
 
 }  // namespace
@@ -27,9 +29,11 @@ PYBIND11_MODULE(_native, module) {
   module.attr("cuda_architectures") = py::tuple(py::str(MOEFUSE_CUDA_ARCHS).attr("split")());
   module.def("force", &force, py::arg("portable") = py::none(), py::arg("slabs") = 0, py::arg("tickets") = -1,
              py::arg("band") = -1, py::arg("window") = 0, py::arg("decoder") = -1, py::arg("fp8_wgrad") = -1,
+             py::arg("torch_products") = -1,
              "Overrides the choice of CUDA kernel for the whole process; with no arguments, restores it.");
   module.def(
       "portable_is_forced", [] { return moefuse::overrides().portable.load(); },
       "Whether `force` or MOEFUSE_PORTABLE keeps Hopper GPUs from their own kernels.");
+  module.def("lab", [](int lab) { moefuse::overrides().lab = lab; });
   bind_block_plan(module);
 }

@@ -62,16 +62,17 @@ def test_only_the_plain_kernel_is_announced_and_the_self_check_names_the_path(cu
     program = """
 import sys, torch
 from moefuse.__main__ import main
-from support import experts_case
+from support import experts_case, grouped_case
 
 assert main() == 0
-print("now in fp32", file=sys.stderr, flush=True)
+experts_case("cuda", torch.float32).run()
+print("now odd widths", file=sys.stderr, flush=True)
 for _ in range(3):
-    experts_case("cuda", torch.float32).run()
+    grouped_case("cuda", "ragged_m", torch.float32, k=9, n=9).forward()
 """
     done = run_python(program, "1")
     assert "portable kernels, forced" in done.stdout
-    assert [part.count("slower") for part in done.stderr.split("now in fp32")] == [0, 1], done.stderr
+    assert [part.count("slower") for part in done.stderr.split("now odd widths")] == [0, 1], done.stderr
 
 
 @on_tensor_cores

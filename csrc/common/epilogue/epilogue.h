@@ -89,20 +89,21 @@ struct Inputs {
 template <class Op>
 constexpr bool kDescribesRows = !std::is_empty_v<typename Op::Row>;
 
-// One column at a time with nothing fetched ahead. Returns the column's term of the row sum.
-template <class Op, class Values>
-MOEFUSE_INLINE Real<typename Op::Value> apply_directly(const Op& op, Corner corner, int offset, Values values) {
+// V columns with nothing fetched ahead. Returns their term of the row sum.
+template <int V = 1, class Op, class Values>
+MOEFUSE_INLINE Real<typename Op::Value> apply_directly(const Op& op, Corner corner, int offset, Values values,
+                                                       bool owned = true) {
   const auto cursor = op.locate(corner);
-  const Visit visit = {0, 0, offset, true};
-  Inputs<Op, 1> inputs{};
+  const Visit visit = {0, 0, offset, owned};
+  Inputs<Op, V> inputs{};
   if constexpr (kDescribesRows<Op>) inputs.row = op.describe(corner.group, corner.row);
   Real<typename Op::Value> term = 0;
   op.choose([&](auto choice) {
     if constexpr (Op::kSources > 0) {
       MOEFUSE_UNROLL
       for (int which = 0; which < Op::kSources; ++which) {
-        op.template fetch<1>(choice, cursor, visit, which, [&](bool exists, const auto* pack) {
-          if (exists) inputs.source[which] = widen_bits<Pack<typename Op::Value, 1>>(*pack);
+        op.template fetch<V>(choice, cursor, visit, which, [&](bool exists, const auto* pack) {
+          if (exists) inputs.source[which] = widen_bits<Pack<typename Op::Value, V>>(*pack);
         });
       }
     }

@@ -68,7 +68,15 @@ struct Hidden {
 // From two packs as stored to gates and up values, if they alternate.
 template <class T, int V>
 MOEFUSE_INLINE void separate(bool alternates, Pack<T, V>& first, Pack<T, V>& second) {
-  if constexpr (V > 1) {
+  if constexpr (V > 1 && sizeof(T) > 2) {
+    const Pack<T, V> stored[2] = {first, second};
+    MOEFUSE_UNROLL
+    for (int i = 0; i < V; ++i) {
+      const T* pair = &stored[2 * i / V].item[2 * i % V];
+      first.item[i] = alternates ? pair[0] : first.item[i];
+      second.item[i] = alternates ? pair[1] : second.item[i];
+    }
+  } else if constexpr (V > 1) {
     const Pack<T, V> stored[2] = {first, second};
     MOEFUSE_UNROLL
     for (int i = 0; i < V / 2; ++i) {
@@ -82,17 +90,24 @@ MOEFUSE_INLINE void separate(bool alternates, Pack<T, V>& first, Pack<T, V>& sec
 // The reverse of `separate`.
 template <class T, int V>
 MOEFUSE_INLINE void mingle(bool alternates, Pack<T, V>& first, Pack<T, V>& second) {
-  if constexpr (V > 1) {
-    Pack<T, V> stored[2] = {first, second};
+  Pack<T, V> stored[2] = {first, second};
+  if constexpr (V > 1 && sizeof(T) > 2) {
+    MOEFUSE_UNROLL
+    for (int i = 0; i < V; ++i) {
+      T* pair = &stored[2 * i / V].item[2 * i % V];
+      pair[0] = alternates ? first.item[i] : pair[0];
+      pair[1] = alternates ? second.item[i] : pair[1];
+    }
+  } else if constexpr (V > 1) {
     MOEFUSE_UNROLL
     for (int i = 0; i < V / 2; ++i) {
       uint32_t* pairs = &stored[2 * i / (V / 2)].word[2 * i % (V / 2)];
       pairs[0] = alternates ? low_halves(first.word[i], second.word[i]) : pairs[0];
       pairs[1] = alternates ? high_halves(first.word[i], second.word[i]) : pairs[1];
     }
-    first = stored[0];
-    second = stored[1];
   }
+  first = stored[0];
+  second = stored[1];
 }
 
 }  // namespace moefuse

@@ -1,7 +1,7 @@
 // Quantised weights as checkpoints hold them: codes packed along the inputs, and a scale for each block of them.
 //
 // A weight is value(code) * (scale * outer) in fp32, rounded to the type of the product. Every decoder gives those
-// bits but the thin GEMM, which serves only inference and rounds the two factors first.
+// bits.
 #pragma once
 
 #include "common/formats/e2m1.h"
@@ -48,6 +48,7 @@ struct PackedMatrices {
   const uint8_t* zeros;  // like the scales; `usual_zero` if absent
   const float* outer;    // [groups, parts]; 1 if absent
   float usual_zero;
+  bool is_mxfp4;  // E2M1 in blocks of 32, with E8M0 scales and no others
 
   MOEFUSE_INLINE int line_bytes() const { return columns / (8 / bits); }
   MOEFUSE_INLINE const uint8_t* line(int group, int row) const {
@@ -99,7 +100,7 @@ struct PackedProduct {
   Product product;
   PackedMatrices w;
   bool backward;  // whether the depth runs along the matrices' rows, as in dgrad
-  bool exact;     // whether each weight must have the bits that `Decode` gives it
+  bool in_order;  // whether each sum must be taken in the order that a large batch has
 };
 
 // Decodes a window of the matrices into floats. Groups without rows are left out.

@@ -53,7 +53,7 @@ class StripProduct {
         copy_weights(ahead);
         copy_inputs(ahead);
         advance(ahead);
-        wait_for_oldest<kFewestStages>();
+        wait_for_copies_up_to<kMostStages - 1>(stages_ - 1);
         __syncwarp();
         multiply(sums, stage_of(at));
         advance(at);
@@ -140,14 +140,6 @@ class StripProduct {
       }
     }
     commit_copies();
-  }
-
-  template <int kStages>
-  __device__ void wait_for_oldest() const {
-    if constexpr (kStages < kMostStages) {
-      if (stages_ > kStages) return wait_for_oldest<kStages + 1>();
-    }
-    wait_for_copies<kStages - 1>();
   }
 
   // Lines past the batch's size hold anything, and give sums that nobody reads.

@@ -22,14 +22,14 @@ class Drain {
   using Value = typename Op::Value;
   static constexpr int kPack = kChunkBytes / sizeof(Value), kSlabLanes = kSlab / kPack;
   static constexpr int kLineLanes = kTileColumns / Op::kSlabs / kPack, kPassLines = kThreads / kLineLanes;
-  static constexpr int kLookahead = 4;
+  static constexpr int kLookahead = Op::kSources < 2 ? 4 : sizeof(Value) == 2 ? 3 : 2;
 
   struct Shared {
     Results<Value> results;
     Pack<Value, kPack> sources[kLookahead][std::max(Op::kSources, 1)][kThreads];  // Each thread has its own.
     typename Op::Row rows[kTileRows];
   };
-  static_assert(sizeof(Shared) <= kSharedBytes, "too many sources in flight");
+  static_assert(sizeof(Shared) <= (sizeof(Value) == 2 ? kLeanSharedBytes : kSharedBytes), "too many sources in flight");
   static_assert(kThreads == kTileRows, "each thread describes one row");
 
  public:

@@ -1,8 +1,9 @@
-// The main loop for 16-bit operands. Each tile takes the lowest form that holds its rows; all sum in the same order.
+// The main loop for float operands. Each tile takes the lowest form that holds its rows; all sum in the same order.
 #pragma once
 
 #include "cuda/portable/kernel.cuh"
 #include "cuda/portable/loaders.cuh"
+#include "cuda/portable/tf32.cuh"
 
 namespace moefuse::cuda::portable {
 
@@ -14,18 +15,18 @@ struct Part {
   int64_t up_gap;
 };
 
-template <class T, int kRows>
+template <class T, int kLineBytes, int kRows>
 class FloatTile {
   // Square shares of a full tile read the least from shared memory.
   static constexpr bool kFull = kRows == kTileRows;
   static constexpr int kWarpRows = kFull ? kRows / 2 : kRows, kWarpColumns = kTileColumns / (kFull ? 2 : 4);
   static constexpr int kDown = kWarpRows / kFragment, kAcross = kWarpColumns / kFragment;
-  static constexpr int kDepth = kBlockDepth, kSteps = kDepth * sizeof(T) / kStepBytes;
-  static constexpr int kStageBytes = (kRows + kTileColumns) * kDepth * sizeof(T), kStages = kSharedBytes / kStageBytes;
-  static_assert(kStages >= 2, "both edges of the depth are loaded before the loop");
+  static constexpr int kDepth = kLineBytes / sizeof(T), kSteps = kLineBytes / kStepBytes;
+  static constexpr int kStageBytes = (kRows + kTileColumns) * kLineBytes, kMostStages = kLineBytes == 64 ? 6 : 3;
 
   template <int kOuter, bool kAlongDepth>
-  using PanelOf = std::conditional_t<kAlongDepth, Panel<kOuter, kDepth, 16>, Panel<kDepth, kOuter, 16>>;
+  using PanelOf =
+      std::conditional_t<kAlongDepth, Panel<kOuter, kDepth, 8 * sizeof(T)>, Panel<kDepth, kOuter, 8 * sizeof(T)>>;
 
  public:
   __device__ FloatTile(const Product& product, const Tile& tile, uint8_t* shared, bool transposed)
@@ -132,10 +133,11 @@ class FloatTile {
     // With the panels exchanged, the sums are those of the transposed product.
     const int a_start = !kAAlong && !kBAlong && transposed_ ? A::kBytes : 0, b_start = A::kBytes - a_start;
     const uint32_t ring = shared_address(shared_);
+    const int stages = min(dynamic_shared_bytes() / kStageBytes, kMostStages);  // enough for both edges
 
     a_loader.look_up(depth_of(0));
 #pragma unroll 1
-    for (int turn = 0; turn < kStages; ++turn) {
+    for (int turn = 0; turn < stages; ++turn) {
       a_loader.look_up(depth_of(turn + 1));
       if (turn < blocks) {
         b_loader.template load<Block::kEdge>(ring + turn * kStageBytes + b_start, depth_of(turn));
@@ -143,40 +145,58 @@ class FloatTile {
       }
       commit_copies();
     }
-    int depth = depth_of(kStages);
-    wait_for_copies<kStages - 1>();
+    int depth = depth_of(stages);
+    wait_for_copies_up_to<kMostStages - 1>(stages - 1);
     __syncthreads();
 
     const FragmentReader<A, kAAlong, false> a_reader(warp_row());
     const FragmentReader<B, kBAlong, true> b_reader(warp_column());
-    uint32_t a[2][kDown][4], b[2][kAcross][4];  // One step's are read while those of the last are multiplied.
-    const auto read = [&](uint32_t stage, int step) {
-#pragma unroll
-      for (int i = 0; i < kDown; ++i) a_reader.read(a[step % 2][i], stage, i, step);
-#pragma unroll
-      for (int j = 0; j < kAcross; ++j) b_reader.read(b[step % 2][j], stage + A::kBytes, j, step);
-    };
     uint32_t stage = ring;
-    read(stage, 0);
+    // Moves on to the next block, calls `body`, and fills the spent stage again.
+    const auto turn_over = [&](int left, auto body) {
+      const uint32_t spent = stage;
+      stage = stage == ring + (stages - 1) * kStageBytes ? ring : stage + kStageBytes;
+      wait_for_copies_up_to<kMostStages - 2>(stages - 2);
+      __syncthreads();
+      body();
+      b_loader.template load<Block::kInner>(spent + b_start, depth, left > stages);
+      a_loader.template load<Block::kInner>(spent + a_start, depth, left > stages);
+      commit_copies();
+      depth += kDepth;
+    };
+
+    if constexpr (sizeof(T) == 4) {
 #pragma unroll 1
-    for (int left = blocks; left > 0; --left) {
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        if (step + 1 < kSteps) {
-          read(stage, step + 1);
-          if (step == 0) a_loader.look_up(depth + kDepth);
-        } else {  // What remains of this block is in registers, so its stage can be filled again.
-          const uint32_t spent = stage;
-          stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
-          wait_for_copies<kStages - 2>();
-          __syncthreads();
-          read(stage, 0);
-          b_loader.template load<Block::kInner>(spent + b_start, depth, left > kStages);
-          a_loader.template load<Block::kInner>(spent + a_start, depth, left > kStages);
-          commit_copies();
-          depth += kDepth;
+      for (int left = blocks; left > 0; --left) {
+#pragma unroll 1
+        for (int step = 0; step < kSteps; ++step) {
+          const auto read_a = [&](auto& words, int i) { a_reader.read(words, stage, i, step); };
+          const auto read_b = [&](auto& words, int j) { b_reader.read(words, stage + A::kBytes, j, step); };
+          product_.tf32 ? multiply_fp32<true>(sums_, read_a, read_b) : multiply_fp32<false>(sums_, read_a, read_b);
         }
-        multiply_step(a[step % 2], b[step % 2]);
+        turn_over(left, [&] { a_loader.look_up(depth + kDepth); });
+      }
+    } else {
+      uint32_t a[2][kDown][4], b[2][kAcross][4];  // One step's are read while those of the last are multiplied.
+      const auto read = [&](int step) {
+#pragma unroll
+        for (int i = 0; i < kDown; ++i) a_reader.read(a[step % 2][i], stage, i, step);
+#pragma unroll
+        for (int j = 0; j < kAcross; ++j) b_reader.read(b[step % 2][j], stage + A::kBytes, j, step);
+      };
+      read(0);
+#pragma unroll 1
+      for (int left = blocks; left > 0; --left) {
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          if (step + 1 < kSteps) {
+            read(step + 1);
+            if (step == 0) a_loader.look_up(depth + kDepth);
+          } else {
+            turn_over(left, [&] { read(0); });  // What remains of this block is in registers.
+          }
+          multiply_step(a[step % 2], b[step % 2]);
+        }
       }
     }
     wait_for_copies<0>();
@@ -202,7 +222,7 @@ class FloatTile {
   float sums_[kDown][2 * kAcross][4];
 };
 
-template <class T>
+template <class T, int kLineBytes>
 struct FloatLoop {
   static constexpr bool kOnlyStores = false;
 
@@ -215,11 +235,11 @@ struct FloatLoop {
   static __device__ __forceinline__ void multiply(const Product& product, const Tile& tile, uint8_t* shared,
                                                   bool transposed, Finish finish) {
     if (tile.has_rows_from(64) || !lies_along_depth(product.a)) {
-      FloatTile<T, kTileRows>(product, tile, shared, transposed).multiply(finish);
+      FloatTile<T, kLineBytes, kTileRows>(product, tile, shared, transposed).multiply(finish);
     } else if (tile.has_rows_from(32)) {
-      FloatTile<T, 64>(product, tile, shared, transposed).multiply(finish);
+      FloatTile<T, kLineBytes, 64>(product, tile, shared, transposed).multiply(finish);
     } else {
-      FloatTile<T, 32>(product, tile, shared, transposed).multiply(finish);
+      FloatTile<T, kLineBytes, 32>(product, tile, shared, transposed).multiply(finish);
     }
   }
 };

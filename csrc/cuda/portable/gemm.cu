@@ -13,7 +13,7 @@ bool can_copy(const void* data, int64_t line_stride, int64_t other_strides = 0) 
   return (reinterpret_cast<uintptr_t>(data) | line_stride | other_strides) % kChunkBytes == 0 && line_stride >> 32 == 0;
 }
 
-bool can_copy(const Operand& operand, int element_bytes = 2) {
+bool can_copy(const Operand& operand, int element_bytes) {
   const bool along_depth = lies_along_depth(operand);
   return (along_depth || operand.outer_stride == 1) &&
          can_copy(operand.data, (along_depth ? operand.outer_stride : operand.depth_stride) * element_bytes,
@@ -53,14 +53,17 @@ Launch prepare(const Context& context, const AnyProduct& product, const Epilogue
 bool can_load(const Product& product, const AnyEpilogue& epilogue) {
   const bool a_along = lies_along_depth(product.a), b_along = lies_along_depth(product.b);
   // An extension passes through the same main loop as the operands, so it must lie as they do.
+  const int bytes = size_of(product.dtype);
   for (const auto& [depth, a, b] : product.extensions) {
     if (depth == 0) continue;
-    if (!can_copy(a) || !can_copy(b) || lies_along_depth(a) != a_along || lies_along_depth(b) != b_along) return false;
+    if (!can_copy(a, bytes) || !can_copy(b, bytes) || lies_along_depth(a) != a_along || lies_along_depth(b) != b_along)
+      return false;
   }
   if (is_transposed(epilogue) && (a_along || b_along || product.bias)) return false;
   if (product.gather.index && a_along != (product.split == Split::kRows)) return false;
   if (product.gather.index && !a_along && (b_along || product.rows % (kChunkBytes / 2) != 0)) return false;
-  return product.depth == 0 || (can_copy(product.a) && can_copy(product.b) && product.up_gap() % kChunkBytes == 0);
+  return product.depth == 0 ||
+         (can_copy(product.a, bytes) && can_copy(product.b, bytes) && product.up_gap() % kChunkBytes == 0);
 }
 
 bool can_load(const QuantizedProduct& product, const QuantizedEpilogue&) {
@@ -71,8 +74,12 @@ bool can_load(const QuantizedProduct& product, const QuantizedEpilogue&) {
 }
 
 void multiply(Context& context, const Product& product, const AnyEpilogue& epilogue) {
-  const Launch launch = prepare(context, product, epilogue, kTileRows);
-  with_half_type(product.dtype,
+  Launch launch = prepare(context, product, epilogue, kTileRows);
+  const bool has_room = context.gpu().shared_bytes >= 2 * kSharedBytes;
+  if (!has_room && !launch.wide && size_of(product.dtype) == 2) launch.shape.shared_bytes = kLeanSharedBytes;
+  if (const int kb = overrides().lab >> 16 & 255) launch.shape.shared_bytes = kb * 1024;
+  if (overrides().lab & 4) return launch_loop<FloatLoop<BFloat16, 128>>(context, product, epilogue, launch);
+  with_cuda_type(product.dtype,
                  [&](auto type) { launch_loop<FloatLoop<decltype(type)>>(context, product, epilogue, launch); });
 }
 

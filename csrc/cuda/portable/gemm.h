@@ -9,7 +9,7 @@ namespace moefuse::cuda::portable {
 bool can_load(const Product& product, const AnyEpilogue& epilogue);
 bool can_load(const QuantizedProduct& product, const QuantizedEpilogue& epilogue);
 
-// For 16-bit or int8 inputs, and an epilogue that `takes_whole_chunks`.
+// For an epilogue that `takes_whole_chunks`.
 void multiply(Context& context, const Product& product, const AnyEpilogue& epilogue);
 void multiply(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue);
 

@@ -11,8 +11,9 @@ constexpr int kTileColumns = 2 * kSlab;
 constexpr int kChunkBytes = 16;
 constexpr int kMostTiles = 8;  // for each CTA, on average
 
-// An A100's multiprocessor holds two such CTAs, so that one multiplies while the other is in its epilogue.
-constexpr int kSharedBytes = 80 * 1024;
+// A multiprocessor should hold two CTAs, so that one multiplies while the other is in its epilogue. A GeForce card has
+// room for two of the lean size, and an A100 for two of the other, which fp32 results and integer weights need.
+constexpr int kLeanSharedBytes = 48 * 1024, kSharedBytes = 80 * 1024;
 
 MOEFUSE_INLINE bool lies_along_depth(const Operand& operand) { return operand.depth_stride == 1; }
 
@@ -24,7 +25,7 @@ struct Launch {
 };
 
 // The main loops. T is the inputs' type.
-template <class T>
+template <class T, int kLineBytes = 64>
 struct FloatLoop;
 template <class T, bool kTransposed>
 struct QuantizedLoop;

@@ -21,11 +21,14 @@ struct Panel {
   static constexpr int kLinesAtOnce = kThreads / kLineChunks, kCopies = ceil_div(kLines, kLinesAtOnce);
 
   static __device__ uint32_t offset(unsigned line, unsigned byte) {
+    // These lines are read four at a time, eight words of each.
+    if constexpr (kLinesAtOnce < 8) return line * kLineBytes + (byte ^ line % 4 * 2 * kChunkBytes);
     constexpr int kBankBytes = 128, kWidth = std::min(kLineBytes, kBankBytes);
     return line * kLineBytes + (byte ^ line * kWidth / kBankBytes * kChunkBytes % kWidth);
   }
 
-  // The offset so many lines and bytes further: a multiple of 8, and a number that shares no bit with the first byte.
+  // The offset so many lines and bytes further: a multiple of 8, or of `kLinesAtOnce`, and a number that shares no
+  // bit with the first byte.
   static __device__ uint32_t moved(uint32_t offset, int lines, int bytes) {
     return (offset ^ (bytes & -kChunkBytes)) + bytes % kChunkBytes + lines * kLineBytes;
   }
@@ -39,16 +42,28 @@ class FragmentReader {
   __device__ explicit FragmentReader(int outer) {
     const unsigned lane = this_thread() % kWarp, odd = lane / 8 % 2, high = lane / 16;
     const unsigned further = kSecond ? high : odd, deeper = kSecond ? odd : high;
-    offset_ = kAlongDepth ? P::offset(outer + 8 * further + lane % 8, kChunkBytes * deeper)
-                          : P::offset(8 * deeper + lane % 8, 2 * outer + kChunkBytes * further);
+    offset_ = kReadsWords   ? P::offset(lane % 4, 4 * (outer + lane / 4))
+              : kAlongDepth ? P::offset(outer + 8 * further + lane % 8, kChunkBytes * deeper)
+                            : P::offset(8 * deeper + lane % 8, 2 * outer + kChunkBytes * further);
   }
 
   __device__ __forceinline__ void read(uint32_t (&words)[4], uint32_t panel, int fragment, int step) const {
-    const int down = kAlongDepth ? fragment : step, along = kAlongDepth ? step : fragment;
-    load_matrices<!kAlongDepth>(words, panel + P::moved(offset_, down * kFragment, along * kStepBytes));
+    if constexpr (kReadsWords) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int further = kSecond ? i / 2 : i % 2, deeper = kSecond ? i % 2 : i / 2;
+        const uint32_t place = P::moved(offset_, 8 * step + 4 * deeper, 4 * (kFragment * fragment + 8 * further));
+        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(words[i]) : "r"(panel + place) : "memory");
+      }
+    } else {
+      const int down = kAlongDepth ? fragment : step, along = kAlongDepth ? step : fragment;
+      load_matrices<!kAlongDepth>(words, panel + P::moved(offset_, down * kFragment, along * kStepBytes));
+    }
   }
 
  private:
+  static constexpr bool kReadsWords = P::kBits == 32 && !kAlongDepth;  // ldmatrix transposes only 16-bit values
+
   uint32_t offset_;
 };
 

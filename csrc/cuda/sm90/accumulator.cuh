@@ -27,6 +27,15 @@ using Wgmma = std::tuple_element_t<
                     std::tuple<gmma::MMA_64x64x16_F32F16F16_SS<kA, kB>, gmma::MMA_64x128x16_F32F16F16_SS<kA, kB>,
                                gmma::MMA_64x192x16_F32F16F16_SS<kA, kB>, gmma::MMA_64x256x16_F32F16F16_SS<kA, kB>>>>;
 
+// The tensor cores would stand still while `hand_over` waited for it.
+template <class T>
+__device__ __forceinline__ void prefetch_bias(const Problem& product, const Tile& tile) {
+  if (!product.bias || !within(tile.group, product.groups)) return;
+  const int column = min(product.columns.stored(tile.column0 + lane_index() * kChunk), product.columns.count - 1);
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const T*>(product.bias) +
+                                                int64_t{tile.group} * product.columns.count + column));
+}
+
 // A warp has 16 of the rows. Of each 8 columns, lane l has a pair of values, at column 2 * (l % 4), in rows l / 4 and
 // l / 4 + 8: four registers in that order.
 template <int kWidest>

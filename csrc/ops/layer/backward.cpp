@@ -55,7 +55,8 @@ class Backward {
       const Tensor thin = low_rank(rows_, dy, down, Pass::kBackward);
       project(rows_, dy, thin, down, Pass::kBackward, Rest::kSkipped,
               ActivateGrad{hidden, layer_.slots(), h.data_ptr(), weights.data_ptr(), data_of(dh), data_of(weighted_act),
-                           data_of(slab_sums)});
+                           data_of(slab_sums)},
+              nullptr);
       if (wanted_.down_lora_a) gradients_.down_lora_a = factor_grad(*down.lora.a, {*weighted_act}, thin, true);
     }
     if (slab_sums)
@@ -67,10 +68,16 @@ class Backward {
     }
     if (wanted_.down) {
       Input act = {*weighted_act};
-      const Wgrad wgrad(rows_, dy, act.values, panels_.cast_for_wgrad(dy, act));
-      gradients_.down = wgrad.into({*down.w.data, layer_.type, arguments_.down_main_grad}, false);
+      down_wgrad_.emplace(rows_, dy, act.values, panels_.cast_for_wgrad(dy, act));
+      // It can wait, to hide the combine of dx. But not if that keeps a copy of dout for each slot.
+      if (!wanted_.x || layer_.offs || rows_.by_torch || down_wgrad_->is_fp8()) finish_down();
     }
     return dh;
+  }
+
+  void finish_down() {
+    if (down_wgrad_) gradients_.down = down_wgrad_->into(*layer_.down.w.data, arguments_.down_main_grad, false);
+    down_wgrad_.reset();
   }
 
   void through_gate_up(Input dh) {
@@ -99,16 +106,15 @@ class Backward {
     const Wgrad wgrad(rows_, x, dh.values, std::move(fp8));
     const int columns = gate_up.up ? dh.width() / 2 : dh.width();
     if (wanted_.gate_up)
-      gradients_.gate_up = wgrad.into({*gate_up.w.data, layer_.type, arguments_.gate_up_main_grad}, true, 0, columns);
-    if (wanted_.up)
-      gradients_.up = wgrad.into({*gate_up.up.data, layer_.type, arguments_.up_main_grad}, true, columns, columns);
+      gradients_.gate_up = wgrad.into(*gate_up.w.data, arguments_.gate_up_main_grad, true, 0, columns);
+    if (wanted_.up) gradients_.up = wgrad.into(*gate_up.up.data, arguments_.up_main_grad, true, columns, columns);
   }
 
   // The gradient of x and, if they scale it, of the routing weights.
   void input_grads(Input& dh, const Tensor& thin, const Tensor& x) {
-    const Tensor d_rows = rows_.empty(layer_.width);
+    Tensor d_rows = rows_.empty(layer_.width);
     project(rows_, dh, thin, layer_.gate_up, Pass::kBackward, layer_.offs ? Rest::kZeros : Rest::kSkipped,
-            Store{DenseResult::of_rows(floats(d_rows), layer_.width)});
+            Store{DenseResult::of_rows(floats(d_rows), layer_.width)}, &d_rows);
     if (wanted_.expert_weights && layer_.scale_inputs) routing_grad({}, {}, x, d_rows, true);
     if (!wanted_.x) return;
     if (layer_.offs) {
@@ -117,7 +123,8 @@ class Backward {
     } else {
       const OptionalTensor weights = layer_.scale_inputs ? as_dense(layer_.expert_weights) : std::nullopt;
       gradients_.x = empty_like(layer_.x);
-      rows_.device.run(Combine{*rows_.plan, layer_.width, floats(d_rows), floats(gradients_.x), floats(weights)});
+      rows_.device.run_beside({*rows_.plan, layer_.width, floats(d_rows), floats(gradients_.x), floats(weights)},
+                              [&] { finish_down(); });
     }
   }
 
@@ -132,7 +139,7 @@ class Backward {
   }
 
   Tensor factor_grad(const Tensor& leaf, const Input& wide, const Tensor& thin, bool flipped) {
-    return Wgrad(rows_, wide, thin).into({leaf, layer_.type}, flipped);
+    return Wgrad(rows_, wide, thin).into(leaf, {}, flipped);
   }
 
   Tensor sum_groups(const Tensor& bias, const Input& input, const OptionalTensor& weights) {
@@ -144,8 +151,8 @@ class Backward {
 
   // For a product of that many `columns`.
   Input for_product(const Input& input, int columns) const {
-    const bool sorts = input.gather.index && !layer_.x.is_cpu() && !layer_.fp8 && columns >= kColumnsWorthSorting;
-    return sorts ? rows_.sorted(input) : input;
+    const bool pays = !layer_.x.is_cpu() && !layer_.fp8 && columns >= kColumnsWorthSorting;
+    return input.gather.index && (pays || rows_.by_torch) ? rows_.sorted(input) : input;
   }
 
   static Tensor empty_like(const Tensor& leaf) { return empty(leaf, sizes_of(leaf), leaf.scalar_type()); }
@@ -156,6 +163,7 @@ class Backward {
   const Rows rows_;
   const Tensor weights_;
   Fp8Panels panels_;
+  std::optional<Wgrad> down_wgrad_;
   Leaves<OptionalTensor> gradients_;
 };
 

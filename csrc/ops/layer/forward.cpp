@@ -44,7 +44,7 @@ struct Projected {
 };
 
 // Writes h too, if there is a place for it.
-Projected run_experts(Rows& rows, void* h) {
+Projected run_experts(Rows& rows, Tensor* h) {
   const Layer& layer = rows.layer;
   Input act = {rows.empty(layer.hidden.units)};
   const Tensor gate_up_thin = [&] {
@@ -53,17 +53,19 @@ Projected run_experts(Rows& rows, void* h) {
     // Skipped rows must not be old memory where h leaves the operator, or where all of act is read.
     const Rest rest = h || layer.down.w.is_panels() ? Rest::kZeros : Rest::kSkipped;
     const Tensor thin = low_rank(rows, x, layer.gate_up, Pass::kForward);
-    project(rows, x, thin, layer.gate_up, Pass::kForward, rest, Activate{layer.hidden, h, act.values.data_ptr()});
+    project(rows, x, thin, layer.gate_up, Pass::kForward, rest,
+            Activate{layer.hidden, h ? h->data_ptr() : nullptr, act.values.data_ptr()}, h);
     return thin;
   }();
 
   rows.ends_settled = true;
-  const Tensor out = rows.empty(layer.width), down_thin = low_rank(rows, act, layer.down, Pass::kForward);
+  Tensor out = rows.empty(layer.width);
+  const Tensor down_thin = low_rank(rows, act, layer.down, Pass::kForward);
   // With a plan it is the combine that weighs the rows.
   const bool weighs = layer.offs && layer.expert_weights && !layer.scale_inputs;
   const OptionalTensor weights = weighs ? OptionalTensor(rows.weights()) : std::nullopt;
   project(rows, act, down_thin, layer.down, Pass::kForward, layer.offs ? Rest::kZeros : Rest::kSkipped,
-          Store{DenseResult::of_rows(floats(out), layer.width), data_of(weights)});
+          Store{DenseResult::of_rows(floats(out), layer.width), data_of(weights)}, weighs ? nullptr : &out);
   return {out, gate_up_thin, down_thin};
 }
 
@@ -78,12 +80,12 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
 
   Device device(x);
   const Tensor plan = empty(x, {layer.plan_size()}, ScalarType::Int);
-  const Tensor h = empty(x, {arguments.keep_h ? layer.slots() : 0, layer.hidden.width()}, layer.type);
-  void* const h_data = arguments.keep_h ? h.data_ptr() : nullptr;
+  Tensor h = empty(x, {arguments.keep_h ? layer.slots() : 0, layer.hidden.width()}, layer.type);
+  Tensor* const kept_h = arguments.keep_h ? &h : nullptr;
   Rows rows(device, layer, plan);
-  rows.exact = arguments.keep_h || arguments.deterministic;
+  rows.in_order = arguments.keep_h || arguments.deterministic;
   if (layer.offs) {
-    const auto [out, gate_up_thin, down_thin] = run_experts(rows, h_data);
+    const auto [out, gate_up_thin, down_thin] = run_experts(rows, kept_h);
     return {out, h, plan, gate_up_thin, down_thin};
   }
 
@@ -95,7 +97,7 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
     return Combine{
         *rows.plan, layer.width, from, floats(out), floats(weights), floats(shared), arguments.shared_weight};
   };
-  if (!arguments.keep_h && has_few_tokens(layer)) {
+  if (!arguments.keep_h && !(rows.by_torch && rows.in_order) && has_few_tokens(layer)) {
     const Tensor out = empty(x, sizes_of(x), layer.type);
     run_few_tokens(device, layer, sort, combine({}, out));
     return {out, h, plan, rows.empty(0), rows.empty(0)};
@@ -103,7 +105,7 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
 
   device.run(sort);
   if (layer.slots() <= layer.experts) rows.forecast = {indices(ids), layer.slots()};
-  const Projected projected = run_experts(rows, h_data);
+  const Projected projected = run_experts(rows, kept_h);
   const Tensor out = empty(x, sizes_of(x), layer.type);
   device.run(combine(floats(projected.rows), out));
   return {out, h, plan, projected.gate_up_thin, projected.down_thin};

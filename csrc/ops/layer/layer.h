@@ -19,6 +19,7 @@ struct LayerArguments {
   double alpha;
   bool scale_inputs;  // whether the routing weights multiply the experts' inputs, and not their outputs
   bool fp8;
+  bool tf32;                           // PyTorch's setting for fp32 products
   std::optional<ScalarType> autocast;  // the type that matrix operands are cast to
 
   template <class Visit>
@@ -35,6 +36,7 @@ struct LayerArguments {
     visit("", "alpha", alpha);
     visit("", "scale_inputs", scale_inputs);
     visit("", "fp8", fp8);
+    visit("", "tf32", tf32);
     visit("", "autocast", autocast);
   }
 };

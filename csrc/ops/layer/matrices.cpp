@@ -84,6 +84,7 @@ PackedMatrices Matrices::packed() const {
   w.zeros = static_cast<const uint8_t*>(data_of(zero));
   w.outer = static_cast<const float*>(data_of(outer));
   w.usual_zero = w.element == Element::kInt8 ? 128 : w.element == Element::kInt4 ? 8 : 0;
+  w.is_mxfp4 = w.element == Element::kE2m1 && w.block_columns == 32 && w.scale_type.least && !w.outer;
   return w;
 }
 

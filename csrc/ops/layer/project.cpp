@@ -2,6 +2,7 @@
 
 #include "ops/layer/decoded.h"
 #include "ops/layer/fp8.h"
+#include "ops/layer/torch_products.h"
 #include "ops/products/quantized_weights.h"
 
 namespace moefuse::ops {
@@ -53,12 +54,43 @@ class Call {
     rows_.device.run(product_, epilogue_);
   }
 
+  // The epilogue becomes a pass of its own, unless PyTorch's result is all that it would store.
+  void by_torch(Tensor* stored) {
+    const bool is_whole = stored && !projection_.up && !projection_.lora.a && !bias_;
+    if (is_whole) *stored = thin_;  // This frees its memory for the result that takes its place.
+    SummedProduct summed = {product_};
+    std::vector<Tensor> terms;
+    const auto add = [&](const Tensor& left, const Tensor& matrices, int first) {
+      const Tensor w = as_matrices(matrices, type_);
+      const Tensor term = torch_product(rows_, left, pass_ == Pass::kForward ? swap_last_axes(w) : w);
+      summed.terms[terms.size()] = {term.data_ptr(), first, static_cast<int>(term.size(1))};
+      terms.push_back(term);
+    };
+    {
+      const Tensor a = input_.gather.index ? rows_.sorted(input_).values : input_.values;
+      const bool splits_depth = projection_.up && pass_ == Pass::kBackward;
+      const int half = projection_.outputs / 2;
+      add(splits_depth ? columns_of(a, 0, half) : a, *projection_.w.data, 0);
+      if (projection_.up)
+        add(splits_depth ? columns_of(a, half, half) : a, *projection_.up.data, splits_depth ? 0 : half);
+    }
+    const Adapter& lora = projection_.lora;
+    if (lora.rank() > 0) add(thin_, pass_ == Pass::kForward ? *lora.b : *lora.a, 0);
+    if (!is_whole) return rows_.device.run(summed, epilogue_);
+
+    *stored = terms[0];
+    if (product_.zero_rest) rows_.device.run(FillGaps{product_, stored->data_ptr()});
+    if (const Activate* activate = std::get_if<Activate>(&epilogue_))
+      rows_.device.run(summed, AnyEpilogue(Activate{activate->hidden, nullptr, activate->act}));
+  }
+
   // Returns false if no kernel decodes these weights, or if scratch would be faster.
   bool on_codes() {
     if (projection_.up) return false;
     add_adapter(false);
+    product_.forecast = rows_.forecast;
     product_.ends_settled = rows_.ends_settled && !projection_.lora.a;
-    const PackedProduct packed = {product_, projection_.w.packed(), pass_ == Pass::kBackward, rows_.exact};
+    const PackedProduct packed = {product_, projection_.w.packed(), pass_ == Pass::kBackward, rows_.in_order};
     return rows_.device.try_run(packed, epilogue_);
   }
 
@@ -144,8 +176,9 @@ Tensor low_rank(const Rows& rows, const Input& input, const Projection& projecti
 }
 
 void project(const Rows& rows, Input& input, const Tensor& thin, const Projection& projection, Pass pass, Rest rest,
-             const AnyEpilogue& epilogue) {
+             const AnyEpilogue& epilogue, Tensor* stored) {
   Call call(rows, input, thin, projection, pass, rest, epilogue);
+  if (rows.by_torch) return call.by_torch(stored);
   if (rows.layer.fp8) return call.in_fp8();
   if (projection.w.is_float()) return call.on_floats();
   if (projection.w.is_panels()) return call.on_panels();

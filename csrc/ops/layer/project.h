@@ -13,7 +13,9 @@ Tensor low_rank(const Rows& rows, const Input& input, const Projection& projecti
 enum class Rest { kSkipped, kZeros };
 
 // Hands input x weights to the epilogue, with the adapter's term and, in forward, the bias. `thin` is from `low_rank`.
+//
+// `stored` is the tensor in which the epilogue keeps those values as they are, if it does. It may be replaced.
 void project(const Rows& rows, Input& input, const Tensor& thin, const Projection& projection, Pass pass, Rest rest,
-             const AnyEpilogue& epilogue);
+             const AnyEpilogue& epilogue, Tensor* stored);
 
 }  // namespace moefuse::ops

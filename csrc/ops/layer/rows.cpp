@@ -1,9 +1,14 @@
 #include "ops/layer/rows.h"
 
+#include "ops/layer/torch_products.h"
+
 namespace moefuse::ops {
 
 Rows::Rows(Device& its_device, const Layer& its_layer, const Tensor& plan_data)
-    : device(its_device), layer(its_layer), indices_(as_dense(layer.offs ? *layer.offs : plan_data)) {
+    : device(its_device),
+      layer(its_layer),
+      by_torch(takes_torch_products(device, layer)),
+      indices_(as_dense(layer.offs ? *layer.offs : plan_data)) {
   if (layer.offs) {
     order = {layer.experts, layer.slots(), indices(indices_)};
   } else {
@@ -29,30 +34,22 @@ Input Rows::sorted(const Input& input, const OptionalTensor& weights, const Opti
 }
 
 Product Rows::times(const Input& input, Operand b, int columns) const {
-  return {{dtype_of(layer.type),
-           Split::kRows,
-           order.experts,
-           order.rows,
-           input.width(),
-           {columns},
-           order.ends,
-           keeping_rows(input.values),
-           input.gather},
-          b};
+  Product product = {start(Split::kRows, keeping_rows(input.values), input.gather, columns), b};
+  product.rows = order.rows, product.depth = input.width();
+  return product;
 }
 
 Product Rows::over(const Input& left, const Tensor& right) const {
-  const int columns = right.size(1);
-  return {{dtype_of(layer.type),
-           Split::kDepth,
-           order.experts,
-           left.width(),
-           order.rows,
-           {columns},
-           order.ends,
-           keeping_columns(left.values),
-           left.gather},
-          keeping_columns(right)};
+  Product product = {start(Split::kDepth, keeping_columns(left.values), left.gather, right.size(1)),
+                     keeping_columns(right)};
+  product.rows = left.width(), product.depth = order.rows;
+  return product;
+}
+
+Problem Rows::start(Split split, Operand a, Gather gather, int columns) const {
+  Problem problem = {dtype_of(layer.type), split, order.experts, 0, 0, {columns}, order.ends, a, gather};
+  problem.tf32 = layer.tf32;
+  return problem;
 }
 
 }  // namespace moefuse::ops

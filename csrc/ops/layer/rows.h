@@ -30,8 +30,9 @@ class Rows {
   const Layer& layer;
   std::optional<Plan> plan;
   Order order;
+  const bool by_torch;  // whether the large products are PyTorch's
 
-  bool exact = true;  // as in `PackedProduct`
+  bool in_order = true;  // as in `PackedProduct`
 
   // Hints for the next product; see `Product`.
   Forecast forecast = {};
@@ -57,6 +58,7 @@ class Rows {
   Product over(const Input& left, const Tensor& right) const;
 
  private:
+  Problem start(Split split, Operand a, Gather gather, int columns) const;
   Tensor sort(const OptionalTensor& weights) const;
 
   Tensor indices_;

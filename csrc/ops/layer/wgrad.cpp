@@ -1,5 +1,7 @@
 #include "ops/layer/wgrad.h"
 
+#include "ops/layer/torch_products.h"
+
 namespace moefuse::ops {
 
 GradientTarget::GradientTarget(const Tensor& leaf, ScalarType type, const OptionalTensor& main_grad)
@@ -28,7 +30,20 @@ void check_main_grad(const char* name, const Tensor& buffer, const Tensor& weigh
                   " bytes past them");
 }
 
-Tensor Wgrad::into(const GradientTarget& target, bool flipped, int first, int columns) const {
+Tensor Wgrad::by_torch(const Tensor& leaf, bool flipped, const Tensor& slots) const {
+  const bool slots_first = flipped != is_transposed(leaf);
+  const Tensor &left = slots_first ? slots : tokens_.values, &right = slots_first ? tokens_.values : slots;
+  Tensor result = torch_product(rows_, swap_last_axes(left), right);
+  rows_.device.run(FillGaps{rows_.over({left}, right), result.data_ptr()});
+  if (leaf.scalar_type() != result.scalar_type()) result = as_dense(result, real_type(result.scalar_type()));
+  return is_transposed(leaf) ? swap_last_axes(result) : result;
+}
+
+Tensor Wgrad::into(const Tensor& leaf, const OptionalTensor& main_grad, bool flipped, int first, int columns) const {
+  // PyTorch's kernel neither gathers nor adds unrounded sums to a buffer.
+  if (rows_.by_torch && !tokens_.gather.index && !main_grad)
+    return by_torch(leaf, flipped, columns_of(slots_, first, columns));
+  const GradientTarget target(leaf, rows_.layer.type, main_grad);
   if (fp8_) {
     const Fp8Product product = fp8_->product(first, columns);  // The slots' side is its left factor.
     rows_.device.run(product, target.epilogue(product.pairs, !flipped));

@@ -32,14 +32,20 @@ class Wgrad {
   Wgrad(const Rows& rows, const Input& tokens, const Tensor& slots, std::optional<Fp8Wgrad> fp8 = {})
       : rows_(rows), tokens_(tokens), slots_(slots), fp8_(std::move(fp8)) {}
 
-  // The target is [E, tokens' width, columns], or if `flipped` [E, columns, tokens' width].
-  Tensor into(const GradientTarget& target, bool flipped, int first, int columns) const;
-  Tensor into(const GradientTarget& target, bool flipped) const { return into(target, flipped, 0, slots_.size(1)); }
+  // The leaf is [E, tokens' width, columns], or if `flipped` [E, columns, tokens' width]. See `GradientTarget`.
+  Tensor into(const Tensor& leaf, const OptionalTensor& main_grad, bool flipped, int first, int columns) const;
+  Tensor into(const Tensor& leaf, const OptionalTensor& main_grad, bool flipped) const {
+    return into(leaf, main_grad, flipped, 0, slots_.size(1));
+  }
+
+  bool is_fp8() const { return fp8_.has_value(); }
 
  private:
+  Tensor by_torch(const Tensor& leaf, bool flipped, const Tensor& slots) const;
+
   const Rows& rows_;
-  const Input& tokens_;
-  const Tensor& slots_;
+  Input tokens_;
+  Tensor slots_;
   std::optional<Fp8Wgrad> fp8_;
 };
 

@@ -49,6 +49,7 @@ class Layer(NamedTuple):
     alpha: float
     scale_inputs: bool
     fp8: bool
+    tf32: bool
     autocast: torch.dtype | None
 
 

@@ -74,7 +74,7 @@ def moe_experts(
     require_tensors(x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=gate_up, down=down)
     first = _projection(gate_up, gate_up_bias, gate_up_lora_a, gate_up_lora_b) + matrices(up)
     second = _projection(down, down_bias, down_lora_a, down_lora_b)
-    options = (number_of(activation), interleaved, limit, alpha, scale_inputs, is_fp8(precision), autocast_type(x))
+    options = (number_of(activation), interleaved, limit, alpha, scale_inputs, *_types(x, precision))
     layer = Layer(x, None, expert_weights, *(first + second + options))
     return _run(layer, ACTIVATIONS[activation], expert_ids, shared, shared_weight, accumulate_into_main_grad)
 
@@ -120,7 +120,7 @@ def grouped_experts(
         )
     first = _projection(gate_up, gate_up_bias, gate_up_lora_a, gate_up_lora_b) + matrices(up)
     second = _projection(down, down_bias, down_lora_a, down_lora_b)
-    options = (number_of(activation), interleaved, limit, alpha, scale_inputs, is_fp8(precision), autocast_type(x))
+    options = (number_of(activation), interleaved, limit, alpha, scale_inputs, *_types(x, precision))
     layer = Layer(x, offs, row_weights, *(first + second + options))
     return _run(layer, ACTIVATIONS[activation], None, None, 1.0, accumulate_into_main_grad)
 
@@ -129,6 +129,15 @@ def is_fp8(precision: object) -> bool:
     if precision not in (None, "fp8"):
         raise ValueError(f"precision must be None or 'fp8', but is {precision!r}")
     return precision is not None
+
+
+def _types(x: Tensor, precision: object) -> tuple[bool, bool, torch.dtype | None]:
+    return is_fp8(precision), x.dtype == torch.float32 and x.is_cuda and _allows_tf32(), autocast_type(x)
+
+
+@torch.compiler.assume_constant_result
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _projection(weights: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None) -> tuple[Any, ...]:

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moefuse._layer.arguments import Layer
-from moefuse._library import cast_type
 from moefuse._limits import MAX_RANK, require_limit
 
 MULTIPLE = 8
@@ -26,7 +25,7 @@ def needs_padding(layer: Layer) -> bool:
     if not layer.x.is_cuda or layer.down.dim() != 3 or layer.gate_up_format or layer.down_format or layer.fp8:
         return False
     _experts, hidden, units = layer.down.shape
-    return (hidden % MULTIPLE != 0 or units % MULTIPLE != 0) and cast_type(layer.x, layer.autocast).itemsize == 2
+    return hidden % MULTIPLE != 0 or units % MULTIPLE != 0
 
 
 def pad_widths(layer: Layer, gated: bool) -> Layer | None:
