@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -28,6 +28,11 @@ def step_memory(forward: Callable[[], Tensor], backward: Callable[[Tensor], obje
     kept = requested_bytes("current") - before - out.nbytes
     backward(out)
     return kept, requested_bytes("peak") - before
+
+
+def parameter_gradient_bytes(results: Mapping[str, Tensor]) -> int:
+    """Of a step's results, what a peak does not count."""
+    return sum(each.nbytes for name, each in results.items() if name not in ("out", "d_x", "d_expert_weights"))
 
 
 def kernel_times(step: Step, warm_up_calls: int) -> list[Record]:

@@ -29,7 +29,7 @@ def load(paths: Sequence[Path]) -> list[Document]:
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks report", description=__doc__)
     parser.add_argument("paths", nargs="*", type=Path, default=[DEFAULT_DIRECTORY], help="JSON files, or their folders")
-    parser.add_argument("--chart", type=Path, help="an SVG or PNG file for the last layer suite, else the last suite")
+    parser.add_argument("--chart", type=Path, help="an SVG or PNG file: layer, sonic and fp8, else the last suite")
     args = parser.parse_args(argv)
     try:
         documents = load(args.paths)
@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
         if args.chart:
             from .chart import draw  # Only this needs matplotlib.
 
-            draw(([each for each in documents if each["suite"] == "layer"] or documents)[-1], args.chart)
+            draw(documents, args.chart)
     except (ImportError, OSError, ValueError) as error:
         parser.error(str(error))
     return 0

@@ -113,6 +113,20 @@ def test_runs_are_kept_apart_and_reported_with_a_chart(module, run, tmp_path, ca
     assert "moefuse" in (tmp_path / "chart.svg").read_text()
 
 
+def test_one_chart_has_bf16_and_fp8_beside_the_peers(module):
+    pytest.importorskip("matplotlib")
+
+    def document(suite, device="H100", **speeds):
+        contenders = {name: {"speed": speed} for name, speed in {"bmm": 1, **speeds}.items()}
+        return {"suite": suite, "device": device, "results": [{"case": "toy", "contenders": contenders}]}
+
+    layer, fp8 = document("layer", moefuse=0.9, compiled=0.7), document("fp8", bf16=0.8, fp8=1.2, deepgemm=1.5)
+    _, speeds = module("chart").chosen([fp8, layer, document("router", moefuse=9)])
+    assert speeds == {"moefuse bf16": {"toy": 0.9}, "compiled": {"toy": 0.7}, "moefuse FP8": {"toy": 1.2}}
+    with pytest.raises(ValueError, match="H100 and H200"):
+        module("chart").chosen([layer, document("fp8", "H200", fp8=1.2)])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [(["--cases", "tiny"], "'tiny' is none of toy"), (["--contenders", "x"], "bmm"), (["--rounds", "0"], "positive")],

@@ -1,6 +1,7 @@
 """The manual's code. A page's samples run in order, as one script; those that need ranks or a build are left out."""
 
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,12 +15,15 @@ ELSEWHERE = {"docs/deepep.md", "docs/distributed.md", "docs/install.md"}
 
 
 def readme_setting():
-    """The tensors that it speaks of, and a small model in a folder that has the name of the one that it downloads."""
+    """The tensors that it speaks of, and small models in folders that have the names of those that it downloads."""
     import transformers
+
+    from support_checkpoints import write_checkpoint
 
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.OlmoeConfig(**sizes, vocab_size=64, num_experts=8, eos_token_id=None)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained("allenai/OLMoE-1B-7B-0924")
+    write_checkpoint(Path("openai/gpt-oss-20b"), "gpt_oss")
     return experts_case("cpu").arguments
 
 

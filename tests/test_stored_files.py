@@ -17,14 +17,16 @@ from support_compare import assert_close
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPERTS, HIDDEN, INNER, TOKENS = 3, 32, 32, 6
+FORMATS = ["mxfp4", "nvfp4", "nf4", "fp8_block"]
 
 
 def experts():
     return nn.Experts(EXPERTS, HIDDEN, 8, bias=True)
 
 
-def quantized(*form):
-    return nn.QuantizedExperts.from_float(nn.Experts(EXPERTS, HIDDEN, INNER, bias=True), *form)
+def quantized(*form, format=None, **options):
+    floats = nn.Experts(EXPERTS, HIDDEN, INNER, bias=True, **options)
+    return nn.QuantizedExperts.from_float(floats, *form, format=format)
 
 
 def moe():
@@ -37,6 +39,10 @@ MODULES = {
     "moe": moe,  # ExpertParallel has the same state dict.
     "quantized_experts_int8": partial(quantized, 8),
     "quantized_experts_int4": partial(quantized, 4, 32),
+    "quantized_experts_v2_int8": partial(quantized, 8, interleaved=True, activation="swiglu_oai", limit=7.0),
+    "quantized_experts_v2_int4": partial(quantized, 4, 32),
+    "quantized_experts_v2_w8a8": partial(quantized, 8, None, 8),
+    **{f"quantized_experts_v2_{name}": partial(quantized, format=name) for name in FORMATS},
     "lora_experts": lambda: lora.LoraExperts(experts(), 2, alpha=3),
 }
 ORDERS = {"plain": torch.clone, "nz": layouts.to_nz, "prepacked": quant.prepack}
@@ -59,7 +65,20 @@ def product(x, w, counts, scale):
 def test_a_state_dict(device, name):
     stored, module = read(name, device), MODULES[name]().to(device)
     module.load_state_dict(stored["state"])
-    assert_close(first_result(module, *stored["inputs"]), stored["result"], 1e-5)
+    # Another device may round an activation to the neighbouring int8.
+    assert_close(first_result(module, *stored["inputs"]), stored["result"], 1e-2 if "w8a8" in name else 1e-5)
+
+
+def test_pickled_packed_weights(device):
+    for name, stored in read("packed_weights", device).items():
+        assert torch.equal(stored["packed"].dequantize(), stored["values"]), name
+
+
+def test_a_checkpoint_in_moefuse_s_own_scheme(device):
+    from support_checkpoints import load, logits
+
+    want = read("quantized_checkpoint", "cpu")["logits"]
+    assert_close(logits(load(FIXTURES / "quantized_checkpoint").to(device)), want, 1e-4)
 
 
 def test_the_files_of_adapters(device):
@@ -99,6 +118,21 @@ def adapters_fixture():
     return {"state": state, "inputs": [x], "result": first_result(model, x)}
 
 
+def packed_fixture():
+    forms = {name: {"format": name} for name in FORMATS} | {"int8": {"bits": 8}, "int4": {"bits": 4}}
+    stacks = {name: moefuse.formats.quantize(torch.randn(2, 4, 64), **form, parts=2) for name, form in forms.items()}
+    return {name: {"packed": packed, "values": packed.dequantize()} for name, packed in stacks.items()}
+
+
+def checkpoint_fixture():
+    from support_checkpoints import float_model, logits
+
+    model = float_model("mixtral", hidden_size=32, num_hidden_layers=1)
+    nn.quantize_experts(model, format="nvfp4")
+    model.save_pretrained(FIXTURES / "quantized_checkpoint")
+    return {"logits": logits(model)}
+
+
 def weights_fixture(name):
     order, bits = name.split("_int")
     # Two panels wide when prepacked, and no whole number of NZ tiles deep.
@@ -110,6 +144,7 @@ def weights_fixture(name):
 if __name__ == "__main__":
     makers = {name: partial(module_fixture, build) for name, build in MODULES.items()}
     makers |= {"adapted_moe": adapters_fixture} | {name: partial(weights_fixture, name) for name in WEIGHTS}
+    makers |= {"packed_weights": packed_fixture, "quantized_checkpoint": checkpoint_fixture}
     for name, make in makers.items():
         if not (path := FIXTURES / f"{name}.pt").exists():
             torch.save(make(), path)

@@ -12,7 +12,7 @@ import moefuse
 
 from ..contest import Entry, add_speed, check, contest
 from ..layers import moefuse_layer, peer
-from ..probes import step_memory
+from ..probes import parameter_gradient_bytes, step_memory
 from ..suite import ERROR, TIME, Column, Options, Record, Suite
 from ..training import Training
 from ..workload import SHAPES, TOY, Forward, Layer, arguments
@@ -96,6 +96,7 @@ class Tuning:
         figures = check(results, {key: expected[key] for key in results if key in expected}, self.case.layer.dtype)
         if self.training.grad_out.is_cuda:
             kept, peak = step_memory(forward, backward)
+            peak -= parameter_gradient_bytes(results)
             figures |= {"kept_mb": kept / 1e6, "peak_mb": peak / 1e6}
         return Entry(lambda: backward(forward()), figures)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 import moefuse
 
 from ..contest import Entry, add_speed, check, contest
-from ..probes import step_memory
+from ..probes import parameter_gradient_bytes, step_memory
 from ..suite import ERROR, TIME, Column, Options, Record, Suite
 from ..workload import SHAPES, TOY, Layer, arguments, make_inputs, route
 from .decode import Calls
@@ -57,12 +57,14 @@ class Operands:
             stacks[name] = moefuse.formats.quantize(stacks[name], **FORMS[form], parts=parts)
         forward = partial(moefuse.moe_experts, **self.given, **stacks)
         with torch.set_grad_enabled(bool(self.case.rank)):
-            figures = check(self.backward(forward()), self.expected(stacks), self.case.layer.dtype)
+            results = self.backward(forward())
+            figures = check(results, self.expected(stacks), self.case.layer.dtype)
             if not self.case.rank:
                 calls = [self.own_call(forward, stacks) for _ in range(DECODING_CALLS)]
                 return Entry(Calls(calls, self.device), figures)
         if self.device.type == "cuda":
             kept, peak = step_memory(forward, self.backward)
+            peak -= parameter_gradient_bytes(results)
             figures |= {"kept": kept / self.case.layer.h_bytes, "peak_mb": peak / 1e6}
         return Entry(lambda: self.backward(forward()), figures)
 

@@ -10,6 +10,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from moefuse import BlockSparseLayout
+from moefuse.nn import BlockSparseLinear
 from ranks import on_every_rank, two_ranks
 from support_compare import assert_close, assert_identical, raises_naming
 from support_sparse import RAGGED, random_layer
@@ -113,3 +115,22 @@ def test_saving_and_averaging_in_place_leave_a_compiled_layer_alone(device):
         assert torch.equal(compiled(x), copy.deepcopy(average)(x))
     average.load_state_dict(average.state_dict())
     assert average[0].layout == model[0].layout
+
+
+def test_from_pretrained_says_how_to_load_it(tmp_path):
+    transformers, safetensors = pytest.importorskip("transformers"), pytest.importorskip("safetensors.torch")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.layer = BlockSparseLinear(BlockSparseLayout(torch.ones(4, 4, device="cpu").tril(), 16), gated=True)
+            self.post_init()
+
+    saved, again = Model(config := transformers.PretrainedConfig()), Model(config)
+    saved.save_pretrained(tmp_path)
+    with raises_naming("BlockSparseLinear", "from_pretrained", "load_state_dict"):
+        Model.from_pretrained(tmp_path)
+    again.load_state_dict(safetensors.load_file(tmp_path / "model.safetensors"))
+    assert_identical(again.state_dict(), saved.state_dict())

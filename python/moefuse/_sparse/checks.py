@@ -92,7 +92,7 @@ def _as_array(name: str, values: Tensor | NDArray[Any]) -> NDArray[Any]:
     if not isinstance(values, Tensor):
         return values
     if values.is_meta:
-        raise ValueError(f"{name} must have values, but is on the meta device")
+        raise ValueError(f"{name} must have values, but is on the meta device: make it with device='cpu'")
     values = values.detach().to_dense().cpu()
     is_narrow = values.is_floating_point() and values.itemsize < 4  # NumPy has no bfloat16.
     return (values.float() if is_narrow else values).numpy()

@@ -12,6 +12,8 @@ INT8, INT4, E2M1, NF4, E4M3, PREPACKED_INT8, PREPACKED_INT4 = range(1, 8)
 BITS = {INT8: 8, INT4: 4, E2M1: 4, NF4: 4, E4M3: 8, PREPACKED_INT8: 8, PREPACKED_INT4: 4}
 
 Block = tuple[int, int]
+#: The longest side of a block that `Layout.to_int` has room for.
+MAX_BLOCK = 2**24 - 1
 
 
 class Layout(NamedTuple):
@@ -31,7 +33,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def from_int(cls, number: int) -> "Layout":
-        return cls(number & 15, number >> 8 & 0xFFFFFF, number >> 32, number >> 4 & 15)
+        return cls(number & 15, number >> 8 & MAX_BLOCK, number >> 32, number >> 4 & 15)
 
     def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return self.parts * -(-(rows // self.parts) // self.block_rows), -(-columns // self.block_columns)

@@ -22,7 +22,7 @@ from moefuse.lora._wrappers import innermost
 def check_size(rank: Any, alpha: Any) -> None:
     if not isinstance(rank, int) or isinstance(rank, bool) or rank < 1:
         raise ValueError(f"rank must be a positive integer, got {rank!r}")
-    if not isinstance(alpha, Real) or not math.isfinite(alpha):
+    if not isinstance(alpha, Real) or isinstance(alpha, bool) or not math.isfinite(alpha):
         raise ValueError(f"alpha must be finite, got {alpha!r}")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -27,7 +28,8 @@ class BlockSparseLinear(torch.nn.Module):
         feature_axis: -1 for x [..., C], or 0 for x [C, n].
     """
 
-    format_version = stored.FORMAT_VERSION
+    # It has a shape, so that a loader which sets entries one by one gets as far as `register_parameter`.
+    format_version = np.int64(stored.FORMAT_VERSION)
 
     weight: Parameter
     bias: Parameter | None
@@ -180,6 +182,14 @@ class BlockSparseLinear(torch.nn.Module):
             f"density={self.layout.density:.3g}, bias={self.bias is not None}, gated={self.gate is not None}, "
             f"normalize={self.gain is not None}, feature_axis={self.feature_axis}"
         )
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        if name == "format_version":
+            raise RuntimeError(
+                "a BlockSparseLinear cannot be loaded one tensor at a time, as from_pretrained does it, since its "
+                "layout must come with its weight. Build the model, and pass the saved tensors to load_state_dict."
+            )
+        super().register_parameter(name, param)
 
     def _normalized(self) -> Tensor:
         self._lent.require_intact()

@@ -57,7 +57,7 @@ def grouped_experts(
     x: Tensor, offs: Tensor, gate_up: Tensor, down: Tensor, *, row_weights: Tensor | None = None, **options: Any
 ) -> Tensor:
     """The definition of `moefuse.grouped_experts`."""
-    ids = torch.searchsorted(offs, torch.arange(len(x), dtype=offs.dtype, device=x.device), right=True)
+    ids = torch.searchsorted(offs.contiguous(), torch.arange(len(x), dtype=offs.dtype, device=x.device), right=True)
     weights = x.new_ones(len(x)) if row_weights is None else row_weights
     return moe_experts(x, ids[:, None], weights[:, None], gate_up, down, **options)
 

@@ -175,8 +175,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         packed = self.stacks[name].read(source, self.dtype, device)
         if self.task == "decode":
             return {name: stack.turn(packed.dequantize()).contiguous()}
-        own = self.entries["quant_method"] == "moefuse"
-        return {name: stack.turn(packed.with_activation_bits(self.entries.get("activation_bits", 16) if own else 16))}
+        rounds_inputs = self.entries["quant_method"] == "moefuse" and self.entries.get("activation_bits") == 8
+        return {name: stack.turn(packed.with_activation_bits(8 if rounds_inputs else 16))}
 
     def _decode(self, model: Any, name: str, source: Callable[[str], Tensor], device: Any) -> dict[str, Tensor]:
         matrices, converter = self.dense[name]

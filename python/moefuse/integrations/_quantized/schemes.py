@@ -5,7 +5,7 @@ them: layers differ, and the lists of layers to skip are patterns that each make
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from moefuse.formats import quantize
-from moefuse.formats._blocks import E2M1, E4M3, INT4, INT8, Block, Layout, pack_nibbles, unpack_nibbles
+from moefuse.formats._blocks import E2M1, E4M3, INT4, INT8, MAX_BLOCK, Block, Layout, pack_nibbles, unpack_nibbles
+from moefuse.formats.packed import FORMATS
 from moefuse.integrations._quantized.storage import ZEROS, Constant, Field, Shape, Storage
 
 Config = dict[str, Any]
@@ -27,8 +28,9 @@ _POWERS = (torch.uint8, torch.float8_e8m0fnu)
 
 def scheme_of(config: Config) -> Scheme:
     """Raises, and names what it cannot read."""
-    if (method := config.get("quant_method")) not in _SCHEMES:
+    if (method := config.get("quant_method")) not in tuple(_SCHEMES):
         _refuse("quant_method", method, _SCHEMES)
+    _float_matrices(config)
     scheme = partial(_SCHEMES[method], config)
     list(scheme(0, 0, 1))  # So that its options are checked before anything is downloaded.
     return scheme
@@ -36,11 +38,21 @@ def scheme_of(config: Config) -> Scheme:
 
 def skip(config: Config, stems: list[str]) -> None:
     """Tells the scheme's own loaders that these matrices are floats."""
-    if config["quant_method"] == "gptq":
-        config["dynamic"] = {f"-:^{re.escape(stem)}$": {} for stem in stems} | (config.get("dynamic") or {})
+    name, listed = _float_matrices(config)
+    if isinstance(listed, dict):
+        config[name] = {f"-:^{re.escape(stem)}$": {} for stem in stems} | listed
     else:
-        name = "ignore" if config["quant_method"] in ("compressed-tensors", "modelopt") else "modules_to_not_convert"
-        config[name] = list(dict.fromkeys([*(config.get(name) or ()), *stems]))
+        config[name] = list(dict.fromkeys([*listed, *stems]))
+
+
+def _float_matrices(config: Config) -> tuple[str, Config | list[str]]:
+    """The entry that lists them, and its value."""
+    if config["quant_method"] == "gptq":
+        return "dynamic", _section(config, "dynamic")
+    name = "ignore" if config["quant_method"] in ("compressed-tensors", "modelopt") else "modules_to_not_convert"
+    listed = config.get(name) or []
+    is_sound = isinstance(listed, list) and all(isinstance(each, str) for each in listed)
+    return name, listed if is_sound else _refuse(name, listed)
 
 
 def _refuse(option: str, value: Any, known: Any = ()) -> NoReturn:
@@ -48,14 +60,20 @@ def _refuse(option: str, value: Any, known: Any = ()) -> NoReturn:
     raise ValueError(f"moefuse cannot read a checkpoint whose quantization_config has {option}={value!r}{choices}")
 
 
-def _option(config: Config, name: str, known: Any, default: Any = None) -> Any:
+def _option(config: Config, name: str, known: Sequence[Any], default: Any = None) -> Any:
     value = default if config.get(name) is None else config[name]
     value = value.lower() if isinstance(value, str) else value
-    return value if value in tuple(known) else _refuse(name, config.get(name), known)
+    return known[known.index(value)] if value in known else _refuse(name, config.get(name), known)
+
+
+def _section(config: Config, name: str) -> Config:
+    """An entry that is an object, or else absent."""
+    value = config.get(name) or {}
+    return value if isinstance(value, dict) else _refuse(name, value)
 
 
 def _size(name: str, value: Any) -> int:
-    return value if type(value) is int and value > 0 else _refuse(name, value)
+    return value if type(value) is int and 0 < value <= MAX_BLOCK else _refuse(name, value)
 
 
 def _block(name: str, value: Any) -> Block:
@@ -115,7 +133,7 @@ def _deepseek(config: Config, n: int, k: int, stacked: int) -> Iterator[Storage]
 
 def _modelopt(config: Config, n: int, k: int, stacked: int) -> Iterator[Storage]:
     known = ("nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "mixed_precision")
-    algorithm = _option(config.get("quantization") or config, "quant_algo", known)
+    algorithm = _option(_section(config, "quantization") or config, "quant_algo", known)
     if not stacked and "fp8" not in algorithm:
         yield _nvfp4(n, k, ".weight", ".weight_scale_2", "outer")
     if not stacked and "nvfp4" not in algorithm:
@@ -126,14 +144,13 @@ def _compressed_tensors(config: Config, n: int, k: int, stacked: int) -> Iterato
     plain = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
     known = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", *plain)
     overall = _option(config, "format", (*known, "mixed-precision"))
-    _option(config.get("sparsity_config") or {}, "format", ["dense"], "dense")
-    if config.get("transform_config"):  # Rotations, which the activations would have to follow.
-        _refuse("transform_config", list(config["transform_config"].get("config_groups", ())))
-    groups = config.get("config_groups")
-    if not isinstance(groups, dict) or not groups:
-        _refuse("config_groups", groups)
-    for group in groups.values():
-        if weights := group.get("weights"):
+    _option(_section(config, "sparsity_config"), "format", ["dense"], "dense")
+    if transforms := _section(config, "transform_config"):  # Rotations, which the activations would have to follow.
+        _refuse("transform_config", list(_section(transforms, "config_groups")))
+    if not (groups := _section(config, "config_groups")):
+        _refuse("config_groups", config.get("config_groups"))
+    for group in (_section(groups, name) for name in groups):
+        if weights := _section(group, "weights"):
             storage = _compressed_group(_option(group, "format", known, overall), weights, n, k)
             shape = Constant(lambda stored: stored.tolist() == [n, k], f"must be {[n, k]}")
             if not stacked:
@@ -179,7 +196,8 @@ def _gptq(config: Config, n: int, k: int, stacked: int) -> Iterator[Storage]:
     """Everything is transposed, and the first version stores each zero point less one."""
     name = "checkpoint_format" if config.get("checkpoint_format") else "format"
     less = int(_option(config, name, ("gptq", "gptq_v2"), "gptq") == "gptq")
-    for options in config, *(config | own for own in (config.get("dynamic") or {}).values() if own):
+    exceptions = _section(config, "dynamic")
+    for options in config, *(config | _section(exceptions, pattern) for pattern in exceptions):
         bits = _option(options, "bits", (4, 8))
         storage = _gptq_group(n, k, bits, _group(options.get("group_size"), k), less)
         if not stacked:
@@ -232,9 +250,11 @@ def _awq(config: Config, n: int, k: int, stacked: int) -> Iterator[Storage]:
 
 def _own(config: Config, n: int, k: int, stacked: int) -> Iterator[Storage]:
     """The codes keep the float stack's key and have one axis less, so that a loader without moefuse raises."""
+    options = {"format": _option(config, "format", (*FORMATS, None)), "bits": _option(config, "bits", (4, 8, None))}
+    size = None if config.get("group_size") is None else _size("group_size", config["group_size"])
+    _option(config, "activation_bits", (8, 16), 16)
     if stacked:
-        options = {name: config.get(name) for name in ("format", "bits", "group_size")}
-        like = quantize(torch.empty(1, n, k or options["group_size"] or 0, device="meta"), **options, parts=stacked)
+        like = quantize(torch.empty(1, n, k or size or 0, device="meta"), **options, group_size=size, parts=stacked)
         fields = {f"_{part}": Field(part, (each.dtype,), (each.shape[1:],)) for part, each in like.tensors().items()}
         fields[""] = fields.pop("_codes")._replace(shapes=((like.codes.numel(),),))
         yield Storage(Layout.from_int(like.format), fields)

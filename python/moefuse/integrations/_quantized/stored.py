@@ -93,7 +93,7 @@ class Stored:
         for key in self.others:
             tensor = self.others[key] = source(key).clone()
             if (constant := storage.constant("." + key.rpartition(".")[2])) and not constant.holds(tensor):
-                raise ValueError(f"{key} {constant.complaint}")
+                raise ValueError(f"moefuse cannot read this checkpoint: {key} {constant.complaint}")
         for suffix, each in storage.fields.items():
             keys = [stem + suffix for stem in self.stems]
             matrices = zip(keys * len(packed), source(keys[0]), strict=True) if self.stacked else _each(keys, source)
