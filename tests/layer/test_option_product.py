@@ -55,13 +55,15 @@ def build(device, format, precision, *, rows, halves, **options):
 
 
 def check(case, train, precision, options):
+    """Where h is rounded across a ReLU's 0 or the limit, zeros move, and but for relu2 the slope jumps."""
+    tolerance = case.tolerance * (1.2 if precision else 1.5)
     has_kink = options["activation"] in ("relu", "reglu") or options["limit"] is not None
-    if not has_kink or (options["dtype"] == torch.float32 and not precision):
-        return case.check(train=train, tolerance=case.tolerance * (1.2 if precision else 1.5))
-    # Where h is rounded across a kink the slope flips, so the gradients are further off, and their zeros move.
+    if not has_kink and options["activation"] != "relu2":
+        return case.check(train=train, tolerance=tolerance)
     got, want = case.run(train=train), case.exact()
+    jumps = has_kink and (precision or options["dtype"] != torch.float32)
     for name, tensor in got.items():
-        assert_close(tensor, want[name], 1.5 * case.tolerance if name == "result" else 0.3 if precision else 0.2, name)
+        assert_close(tensor, want[name], max(3 * tolerance, 0.2) if jumps and name != "result" else tolerance, name)
     return got
 
 
