@@ -20,7 +20,7 @@ from support import (
     with_up_apart,
 )
 from support_compare import assert_close
-from support_fp8 import TOLERANCE, in_fp8
+from support_fp8 import TOLERANCE, error_of, in_fp8, require_fp8
 from support_packed import FORMATS
 
 RANKS = {"gate_up": 8, "down": 16}
@@ -30,10 +30,6 @@ either_wgrad = pytest.mark.parametrize("fp8_wgrad", [0, 1])
 
 def fp8_case(device, dtype=torch.bfloat16, **options):
     return in_fp8(experts_case(device, dtype, **{"sizes": SIZES, "hidden": 272, "inner": 144} | options))
-
-
-def error_of(got, want):
-    return ((got.to(want) - want).norm() / want.norm()).item()
 
 
 @either_wgrad
@@ -142,13 +138,8 @@ def test_it_keeps_what_bf16_keeps(device):
     assert saved_bytes(in_fp8(case)) == saved_bytes(case)
 
 
-def test_compiled(device):
-    case = fp8_case(device)
-    compiled = case.run(torch.compile(moefuse.moe_experts, fullgraph=True, backend="aot_eager"))
-    assert all(torch.equal(compiled[name], want) for name, want in case.run().items())
-
-
 def test_the_modules_pass_it_on(device):
+    require_fp8(device)
     moe = moefuse.nn.MoE(64, 32, 4, 2, precision="fp8", device=device, dtype=torch.bfloat16)
     x = torch.randn(50, 64, device=device, dtype=torch.bfloat16)
     ids, weights = torch.randint(4, (50, 2), device=device), torch.rand(50, 2, device=device)

@@ -15,17 +15,17 @@ from moefuse.integrations._gating import norm_after_experts, recognise_gating
 
 
 def experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, receipt: Any = None, **lora: Any
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, receipt: Any = None, **more: Any
 ) -> Tensor:
     """`module` is of a class under `@use_experts_implementation`. The arguments are named as in the other backends.
 
-    `lora` is for the adapters' factors, under their names in `moe_experts`, and `receipt` for saying that they arrived.
+    `more` goes to `moe_experts`: the precision, and the adapters' factors. `receipt` is for saying that these arrived.
     """
     if receipt is not None:
         receipt.signed = True
     operands = module._operands() if hasattr(module, "_operands") else _operands(module)
     gate_up, down = operands.pop("gate_up"), operands.pop("down")
-    if any(factor is not None and factor.shape[0] != gate_up.shape[0] for factor in lora.values()):
+    if any(isinstance(factor, Tensor) and factor.shape[0] != gate_up.shape[0] for factor in more.values()):
         raise ValueError(
             f"{type(module).__name__} runs {gate_up.shape[0]} experts, and its adapters another number: adapters do "
             "not work under Transformers' expert-parallel plan"
@@ -33,7 +33,7 @@ def experts_forward(
 
     gating, norm = recognise_gating(module), norm_after_experts(module)
     arguments = _cast_like(hidden_states, gate_up), top_k_index, top_k_weights, gate_up, down
-    options = kernel_order(gate_up, {**operands, **(gating or {}), **lora})
+    options = kernel_order(gate_up, {**operands, **(gating or {}), **more})
     if gating is None:
         out = _unfused(module, norm, *arguments, **options)
     elif norm is not None:
@@ -41,6 +41,15 @@ def experts_forward(
     else:
         out = moe_experts(*arguments, **options)
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+
+
+def fp8_experts_forward(module: Any, *arguments: Any, **options: Any) -> Tensor:
+    if recognise_gating(module) is None:
+        raise ValueError(
+            f"moefuse cannot run {type(module).__name__} in FP8, since it cannot be certain that its activation is one "
+            "that it fuses. Use experts_implementation='moefuse', which calls the module's own."
+        )
+    return experts_forward(module, *arguments, **options, precision="fp8")
 
 
 def _operands(module: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Collection
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -26,7 +27,7 @@ def _post_init(stock: Any, model: Any) -> None:
     stock(model)
     if on_backend(model.config):
         _adopt(model)
-        _warn_if_out_of_reach(model)
+        _report_if_out_of_reach(model, [model.config._experts_implementation])
 
 
 def _set_implementation(stock: Any, model: Any, experts_implementation: Any) -> None:
@@ -43,7 +44,7 @@ def _set_implementation(stock: Any, model: Any, experts_implementation: Any) -> 
         if isinstance(part, PreTrainedModel) and on_backend(part.config):
             _adopt(part)
     if any(name and name.startswith("moefuse") for name in choices.values()):
-        _warn_if_out_of_reach(model)
+        _report_if_out_of_reach(model, choices.values())
 
 
 def _adopt(model: Any) -> None:
@@ -53,9 +54,11 @@ def _adopt(model: Any) -> None:
             family.adopt(module, model.config)
 
 
-def _warn_if_out_of_reach(model: Any) -> None:
+def _report_if_out_of_reach(model: Any, backends: Collection[str | None]) -> None:
     if any(is_ours(module) or is_transformers_experts(module) for module in model.modules()):
         return
     names = [type(module).__name__ for module in model.modules()]
     if (name := next((each for each in names if each.endswith(_NAMES_OF_EXPERTS)), None)) is not None:
+        if "moefuse_fp8" in backends:
+            raise ValueError(f"moefuse cannot run {name} in FP8, since it is not on Transformers' experts interface")
         warn_once(f"moefuse cannot run {name}, which is not on Transformers' experts interface: it runs its own code.")

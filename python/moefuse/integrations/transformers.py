@@ -7,7 +7,7 @@ __all__ = ["quantization_config", "register"]
 
 
 def register() -> None:
-    """Make `experts_implementation="moefuse"` valid for Transformers' MoE models. A second call changes nothing."""
+    """Make "moefuse" and "moefuse_fp8" valid as `experts_implementation`. A second call changes nothing."""
     try:
         from transformers.integrations.moe import ExpertsInterface
     except ImportError as error:
@@ -15,9 +15,10 @@ def register() -> None:
 
     # Imported this late because it loads PyTorch's compiler, which would slow down `import moefuse`.
     from moefuse.integrations import _checkpoints, _families, _quantized
-    from moefuse.integrations._backend import experts_forward
+    from moefuse.integrations._backend import experts_forward, fp8_experts_forward
 
     ExpertsInterface.register("moefuse", experts_forward)
+    ExpertsInterface.register("moefuse_fp8", fp8_experts_forward)
     _checkpoints.install()
     _quantized.install()
     _families.install()
