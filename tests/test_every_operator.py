@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from support import Recorder, experts_case, reordered
 from support_compare import assert_close, assert_identical, raises_naming
-from support_operators import OPERATORS, operator_case
+from support_operators import FP8, OPERATORS, operator_case
 from support_sparse import with_tables
 
 
-@pytest.fixture(params=OPERATORS)
+@pytest.fixture(params=[*OPERATORS, FP8[0]])
 def build(request):
     return partial(operator_case, request.param)
 
@@ -128,6 +128,7 @@ def test_meta_tensors_give_shapes_and_types(build):
         assert (meta[name].shape, meta[name].dtype) == (real.shape, real.dtype), name
 
 
+@pytest.mark.parametrize("build", [*OPERATORS, *FP8], indirect=True)
 def test_opcheck(device, build):
     case = build(device).training()
     operator = registered(case).default
@@ -136,6 +137,7 @@ def test_opcheck(device, build):
     torch.library.opcheck(operator, tuple(keywords.pop(name) for name in positional), keywords)
 
 
+@pytest.mark.parametrize("build", [*OPERATORS, *FP8], indirect=True)
 def test_fake_kernels_describe_the_primitives(device, build):
     with Recorder() as recorder:
         build(device).run()

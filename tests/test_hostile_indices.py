@@ -12,7 +12,7 @@ import moefuse
 from support import Recorder, experts_case
 from support_compare import assert_identical
 from support_finalize import finalize_case, quantized_case
-from support_operators import OPERATORS, QUANTIZED, operator_case
+from support_operators import FP8, OPERATORS, QUANTIZED, operator_case
 from support_router import route_case
 
 pytestmark = pytest.mark.memcheck
@@ -91,7 +91,7 @@ def attack(call):
         assert_identical({name: tensor.cpu() for name, tensor in inputs.items()}, before)
 
 
-@pytest.mark.parametrize("name", [name for name in [*OPERATORS, *QUANTIZED] if not name.startswith("softmax")])
+@pytest.mark.parametrize("name", [name for name in [*OPERATORS, *QUANTIZED, *FP8] if not name.startswith("softmax")])
 def test_every_operator(device, name):
     case = operator_case(name, device, rows=150, width=32)
     want = case.run()

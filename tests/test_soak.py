@@ -6,9 +6,10 @@ from collections import deque
 import pytest
 import torch
 
-from moefuse import nn
+from moefuse import lora, nn
 from support import experts_case
 from support_compare import assert_identical
+from support_fp8 import require_fp8
 
 HIDDEN, MOST_TOKENS = 128, 2048
 CYCLE = 250  # steps, after which the token counts repeat
@@ -38,10 +39,19 @@ class BusyStream:
                 self.pending.append(self.stream.record_event())
 
 
+def make_layer(device, precision=None, format=None):
+    """With a format, the experts are quantised, and adapters train in their place."""
+    torch.manual_seed(0)
+    layer = nn.MoE(HIDDEN, 64, 16, 4, bias=True, bias_rate=1e-3, renormalize=True, precision=precision, device=device)
+    if format is not None:
+        nn.quantize_experts(layer, format=format)
+        lora.add_adapters(layer, 16)
+    return layer
+
+
 def train(device, steps, each_step=lambda step: None):
     """Teaches a layer to reverse its input. Returns its state and the losses."""
-    torch.manual_seed(0)
-    layer = nn.MoE(HIDDEN, 64, 16, 4, bias=True, bias_rate=1e-3, renormalize=True, device=device)
+    layer = make_layer(device)
     optimizer = torch.optim.SGD(layer.parameters(), lr=5.0)
     data = torch.randn(2 * MOST_TOKENS, HIDDEN, device=device)
     counts = (MOST_TOKENS ** torch.rand(CYCLE)).int().tolist()
@@ -78,6 +88,43 @@ def test_a_long_run_keeps_its_memory_and_repeats(cuda):
     assert late_host - early_host < 4 << 20
     assert first["losses"][-CYCLE:].sum() < 0.5 * first["losses"][:CYCLE].sum()
     assert_identical(train(cuda, 5000), first)  # Alone this time, so that every kernel's timing differs.
+
+
+def train_at_one_size(device, steps, options, each_step=lambda: None):
+    """The same lesson on 512 tokens a step. On a GPU all steps but the first replay a graph, which spares the host."""
+    layer = make_layer(device, **options)
+    optimizer = torch.optim.SGD([each for each in layer.parameters() if each.requires_grad], lr=5.0)
+    data, rows = torch.randn(4099, HIDDEN, device=device), torch.arange(512, device=device)
+    losses, count = torch.zeros(steps, device=device), torch.zeros(1, dtype=torch.long, device=device)
+
+    def step():
+        x = data[(512 * count + rows) % len(data)].requires_grad_()
+        with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+            loss = (layer(x) - x.detach().flip(1)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.index_copy_(0, count, loss.detach()[None])
+        count.add_(1)
+
+    step()
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+    for _ in range(steps - 1):
+        each_step()
+        (graph.replay if device == "cuda" else step)()
+    return dict(layer.named_parameters()) | {"losses": losses}
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp8"}, {"format": "mxfp4"}], ids=["fp8", "quantised_lora"])
+def test_a_long_run_in_few_bits_repeats(cuda, force, options):
+    if "precision" in options:
+        require_fp8(cuda)
+        force(fp8_wgrad=1)
+    first = train_at_one_size(cuda, 5000, options, BusyStream().top_up)
+    assert first["losses"][-CYCLE:].sum() < 0.9 * first["losses"][:CYCLE].sum()
+    assert_identical(train_at_one_size(cuda, 5000, options), first)
 
 
 @pytest.mark.alone

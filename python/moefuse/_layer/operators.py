@@ -39,6 +39,8 @@ def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     layer, rest = split(arguments)
     more = ForwardOnly(*rest)
     fields = layer._asdict() | more._asdict()
+    if layer.offs is not None:
+        fields["row_weights"] = fields.pop("expert_weights")
     require_one_device(**{name: value for name, value in fields.items() if isinstance(value, Tensor)})
     x, dtype = layer.x, cast_type(layer.x, layer.autocast)
     experts, slots, width = sizes_of(layer)

@@ -10,10 +10,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
 
+from moefuse._layer.casts import cache
 from moefuse.distributed._fsdp import gradient_divisor
 
 _layouts: WeakKeyDictionary[DeviceMesh, tuple[tuple[int, ...], tuple[bool, ...]]] = WeakKeyDictionary()
+_versions = WeakIdKeyDictionary()  # Of each DTensor when its shard was last used, by shard.
 
 
 def expert_group(weight: DTensor) -> dist.ProcessGroup:
@@ -65,6 +68,8 @@ def local_experts(name: str, stack: Tensor, gate_up: DTensor, into_main_grad: bo
     weight = stack
     if not isinstance(weight, DTensor):  # Its gradient comes back whole, and FSDP divides it like any other.
         weight = DTensor.from_local(stack, mesh).redistribute(placements=placements)
+    elif not torch.compiler.is_compiling() and cache.users and not weight.is_inference():
+        _count_update(weight)
     if not (torch.is_grad_enabled() and stack.requires_grad):
         return weight.to_local()
     replicas = [mesh.get_group(axis).group_name for axis, each in enumerate(placements) if each.is_replicate()]
@@ -74,6 +79,14 @@ def local_experts(name: str, stack: Tensor, gate_up: DTensor, into_main_grad: bo
         return _into_main_grad(weight.to_local(), name, weight, reduction)  # type: ignore[no-any-return]
     local: Tensor = _AverageGradient.apply(weight.to_local(), weight, reduction)
     return local
+
+
+def _count_update(weight: DTensor) -> None:
+    """An in-place update of a DTensor leaves its shard's version as it was, and `fp8.cached_weights` goes by that."""
+    shard = weight._local_tensor
+    if _versions.setdefault(shard, weight._version) != weight._version:
+        _versions[shard] = weight._version
+        torch.autograd.graph.increment_version(shard)
 
 
 @torch.library.custom_op("moefuse::_average_gradient", mutates_args=())
@@ -126,7 +139,7 @@ def _main_grad(name: str, weight: DTensor) -> Tensor:
 def _into_main_grad(shard: Tensor, name: str, weight: DTensor, reduction: tuple[Any, ...]) -> Any:
     if hasattr(weight, "grad_added_to_main_grad"):  # Megatron's hook adds a gradient that is not marked as added.
         return _AverageGradient.apply(shard, weight, reduction)
-    return _AddToMainGrad.apply(shard.detach(), weight, name, reduction)
+    return _AddToMainGrad.apply(weight._local_tensor, weight, name, reduction)
 
 
 class _AddToMainGrad(torch.autograd.Function):
