@@ -31,6 +31,7 @@ def make_parser(suites: Mapping[str, Suite]) -> argparse.ArgumentParser:
     add("--rounds", type=int, default=3, help="turns for each contender (3)")
     add("--window", type=float, metavar="MS", help="a turn's untimed part, and its timed part (default: by suite)")
     add("--workers", type=int, default=os.cpu_count() or 1, help="processes that compile beforehand (one per core)")
+    add("--compile-only", action="store_true", help="fill the compilers' caches and stop, for a run with --workers 1")
     add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--toy", action="store_true", help="tiny sizes, to try the suites out")
     add("--out", type=Path, default=DEFAULT_DIRECTORY, help=f"the folder for JSON files ({DEFAULT_DIRECTORY})")
@@ -79,7 +80,10 @@ def main(argv: Sequence[str]) -> int:
             window_ms=args.window or suite.window_ms,
             workers=args.workers,
         )
-        if selection and options.contenders:
+        if args.compile_only:
+            if suite.prepare:
+                suite.prepare(list(selection.values()), options)
+        elif selection and options.contenders:
             passed &= run_suite(name, suite, selection, options, args.out)
         else:
             print(f"\nLeft out {name}: it has none of the chosen {'contenders' if selection else 'cases'}")

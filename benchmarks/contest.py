@@ -4,7 +4,7 @@ import math
 import statistics
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -15,6 +15,8 @@ from .timing import Step, calls_per_window, synchronize, turn_ms
 
 # A chain of a few roundings errs by less than one epsilon of its type; a wrong tile or row errs by far more.
 TOLERANCE_IN_EPSILONS = 3
+# Each E4M3 operand is off by 0.027, and a gradient passes through five or six.
+FP8_TOLERANCE = 0.1
 
 
 class Unavailable(Exception):
@@ -25,6 +27,7 @@ class Unavailable(Exception):
 class Entry:
     step: Step
     figures: Record = field(default_factory=dict)
+    around: Callable[[], AbstractContextManager] = nullcontext  # Each turn runs inside it.
 
 
 def check(results: Mapping[str, Tensor], expected: Mapping[str, Tensor], dtype: torch.dtype) -> Record:
@@ -33,7 +36,7 @@ def check(results: Mapping[str, Tensor], expected: Mapping[str, Tensor], dtype: 
     for name, want in expected.items():
         error = ((results[name].detach().reshape_as(want) - want).norm() / want.norm()).item()
         errors[name] = error if math.isfinite(error) else None  # JSON has no NaN.
-    tolerance = TOLERANCE_IN_EPSILONS * torch.finfo(dtype).eps
+    tolerance = FP8_TOLERANCE if dtype == torch.float8_e4m3fn else TOLERANCE_IN_EPSILONS * torch.finfo(dtype).eps
     faults = [
         f"{name} is not finite" if error is None else f"{name} is off by {error:.1e}"
         for name, error in errors.items()
@@ -66,13 +69,14 @@ def contest(enter: Callable[[str], Entry], options: Options) -> dict[str, Record
             entry = enter(name)
             record.update(entry.figures)
             synchronize(options.device)
-            running[name] = entry.step, calls_per_window(entry.step, options.window_ms, options.device)
+            with entry.around():
+                running[name] = entry, calls_per_window(entry.step, options.window_ms, options.device)
 
     for _ in range(options.rounds):
-        for name, (step, calls) in running.items():
+        for name, (entry, calls) in running.items():
             if "failed" not in records[name]:
-                with reported(records[name]):
-                    records[name].setdefault("rounds_ms", []).append(turn_ms(step, calls, options.device))
+                with reported(records[name]), entry.around():
+                    records[name].setdefault("rounds_ms", []).append(turn_ms(entry.step, calls, options.device))
 
     for name in running:
         if "failed" not in records[name]:

@@ -5,9 +5,10 @@ import itertools
 import multiprocessing
 import os
 import time
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -47,7 +48,8 @@ def compile_case(layer: Layer, names: Sequence[str], device: torch.device) -> No
 
 def import_slow_modules(contenders: Sequence[str]) -> None:
     """These take seconds each, which cost nothing while the workers are busy."""
-    for name, module in {"compiled": "torch._inductor.compile_fx", "transformers": TRANSFORMERS_MODULE}.items():
+    modules = dict.fromkeys(["compiled", "scaled", "torchao"], "torch._inductor.compile_fx")
+    for name, module in (modules | {"transformers": TRANSFORMERS_MODULE}).items():
         if name in contenders:
             with reported({}):
                 importlib.import_module(module)
@@ -61,10 +63,21 @@ def precompile(layers: Sequence[Layer], options: Options) -> None:
     if not names or workers < 2:
         return
 
+    in_processes([partial(compile_case, layer, names, options.device) for layer in distinct], workers, options)
+
+
+def in_own_process(job: Callable[[], None]) -> None:
+    """Its memory on the GPU goes with it, and a crash takes no other job along."""
+    process = multiprocessing.get_context("spawn").Process(target=job)
+    process.start()
+    process.join()
+
+
+def in_processes(jobs: Sequence[Callable[[], None]], workers: int, options: Options) -> None:
     began = time.monotonic()
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Or each worker starts a pool of its own.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for layer in distinct:
-            pool.submit(compile_case, layer, names, options.device)
+    with ThreadPoolExecutor(workers) as pool:
+        for job in jobs:
+            pool.submit(in_own_process, job)
         import_slow_modules(options.contenders)
-    print(f"Compiled {len(distinct)} cases in {workers} processes in {time.monotonic() - began:.0f} s", flush=True)
+    print(f"Ran {len(jobs)} compile jobs in {workers} processes in {time.monotonic() - began:.0f} s", flush=True)

@@ -18,7 +18,7 @@ from .suite import Options, Record, Suite
 from .tables import Document, heading_line, result_lines, setting
 from .timing import synchronize
 
-PACKAGES = ("moefuse", "triton", "transformers", "peft", "liger-kernel", "sonic-moe")
+PACKAGES = ("moefuse", "triton", "transformers", "peft", "liger-kernel", "sonic-moe", "torchao", "sgl-deep-gemm")
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """A training step of the layer, forward and backward, set up as a contender."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
@@ -19,6 +21,17 @@ def gradients(out: Tensor, inputs: Inputs, grad_out: Tensor) -> dict[str, Tensor
     return {f"d_{name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
 
+@contextmanager
+def tensor_float32(allowed: bool) -> Iterator[None]:
+    """TF32 has three bits more than bf16, which is enough to check that, in a fraction of fp32's time."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
 class Training:
     """One case's inputs, which all contenders share."""
 
@@ -27,7 +40,7 @@ class Training:
         self.inputs = make_inputs(layer, device)
         self.grad_out = torch.randn_like(self.inputs.x)
 
-    @property
+    @cached_property
     def flops(self) -> int:
         routed_slots = int((self.inputs.expert_ids < self.layer.experts).sum())
         return 18 * routed_slots * self.layer.hidden * self.layer.intermediate
@@ -35,8 +48,9 @@ class Training:
     @cached_property
     def expected(self) -> dict[str, Tensor]:
         wide = self.inputs.widened()
-        out = reference_forward(self.layer, wide)
-        return {"out": out.detach(), **gradients(out, wide, self.grad_out.float())}
+        with tensor_float32(self.layer.dtype == torch.bfloat16 and self.grad_out.is_cuda):
+            out = reference_forward(self.layer, wide)
+            return {"out": out.detach(), **gradients(out, wide, self.grad_out.float())}
 
     def backward(self, out: Tensor) -> dict[str, Tensor]:
         return {"out": out, **gradients(out, self.inputs, self.grad_out)}
@@ -46,12 +60,15 @@ class Training:
         return lambda: self.backward(forward())
 
     def enter(self, name: str) -> Entry:
-        forward = LAYERS[name](self.layer, self.inputs)
-        figures = check(self.backward(forward()), self.expected, self.layer.dtype)
+        entry = self.entry(LAYERS[name](self.layer, self.inputs), self.layer.dtype)
+        if note := caveat(name, self.layer):
+            entry.figures["note"] = note
+        return entry
+
+    def entry(self, forward: Forward, operand_type: torch.dtype) -> Entry:
+        figures = check(self.backward(forward()), self.expected, operand_type)
         if self.grad_out.is_cuda:
             figures |= self.memory(forward)
-        if note := caveat(name, self.layer):
-            figures["note"] = note
         return Entry(lambda: self.backward(forward()), figures)
 
     def memory(self, forward: Forward) -> Record:

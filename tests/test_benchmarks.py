@@ -44,6 +44,34 @@ def test_every_contender_is_right_and_timed(run, suite, cases):
             assert record.get("ms", 0) > 0 or (name in ("transformers", "liger", "sonic") and record["skipped"])
 
 
+@pytest.mark.parametrize("suite", ["fp8", "fp8_rows"])
+def test_the_fp8_suites(run, suite):
+    status, results = run(suite)
+    assert status == 0
+    for records in results.values():
+        assert 0 < records["bf16"]["error"] < 1e-2 < records["fp8"]["error"] == records["fp8-cached"]["error"] < 0.1
+        assert all(record.get("speed", 0) > 0 or record["skipped"] == "needs a GPU" for record in records.values())
+
+
+def test_the_layer_on_padded_groups_is_right(module):
+    training = module("training").Training(module("workload").TOY, torch.device("cpu"))
+
+    def product(rows, weights, ends):
+        assert not (ends % 16).any() and ends[-1] == len(rows)
+        return torch.nn.functional.grouped_mm(rows, weights, offs=ends)
+
+    entry = training.entry(lambda: module("scaled").moe_experts(product, **training.inputs.tensors()), torch.bfloat16)
+    assert 0 < entry.figures["error"] < 1e-2
+
+
+def test_every_form_is_right_and_timed(run):
+    status, results = run("forms")
+    assert status == 0 and len(results["toy"]) == 5
+    assert all(
+        record["speed"] > 0 and (name == "bmm" or record["error"] > 0) for name, record in results["toy"].items()
+    )
+
+
 def test_the_exchange_is_right_on_the_stand_in_link(run):
     status, results = run("exchange")
     assert status == 0

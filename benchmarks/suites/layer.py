@@ -37,7 +37,7 @@ def against_bmm(training: Training, enter: Callable[[str], Entry], options: Opti
     add_rates(records, training.flops, "bmm")
     for name, record in records.items():
         if name in options.profiled and "ms" in record and options.device.type == "cuda":
-            with reported(record, "no_profile"):
+            with reported(record, "no_profile"), entries[name].around():
                 record["kernels"] = kernel_times(entries[name].step, round(options.window_ms / record["ms"]))
     return records
 
