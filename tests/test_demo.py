@@ -1,14 +1,18 @@
 """The examples, at a size that takes seconds."""
 
 import dataclasses
+import json
 import math
 
 import pytest
 import torch
 
 pytest.importorskip("transformers")
+import plot_fp8
 import quantize_lm
+import train_fp8
 import train_lm
+from support_fp8 import require_fp8
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +41,19 @@ def test_only_our_run_uses_our_operators(backend):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         train_lm.compute_losses(model, train_lm.make_batches(bytes(range(256)), setting, steps=1, seed=0)[0])
     assert any(event.name.startswith("moefuse::") for event in profile.events()) == (backend == "moefuse")
+
+
+def test_fp8_learns_like_bf16(device, tmp_path):
+    require_fp8(device)
+    setting = dataclasses.replace(train_lm.SETTINGS[device], dtype=torch.bfloat16)
+    runs = [train_fp8.run(precision, 0, setting, 40, torch.device(device)) for precision in train_fp8.BACKENDS]
+    bf16, fp8 = (run["held_out_loss"][-1] for run in runs)
+    assert bf16 < 3.5 and fp8 != bf16 and fp8 == pytest.approx(bf16, rel=0.02)
+
+    pytest.importorskip("matplotlib")
+    (tmp_path / "losses.json").write_text(json.dumps({"runs": runs}))
+    plot_fp8.main([str(tmp_path / "losses.json"), str(tmp_path / "losses.svg")])
+    assert "FP8, seed 0" in (tmp_path / "losses.svg").read_text()
 
 
 def test_batches_are_seeded_windows_of_the_text():
