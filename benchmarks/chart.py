@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from .tables import Document, trusted
 
-#: The suites that share a yardstick and so a chart, each with the names that its contenders have there.
-#: A later suite adds only the contenders that are named, since it repeats the others or times no whole layer.
+#: The suites that share a yardstick and so a chart, each with the labels of its bars. `layer` shows its other
+#: contenders too. The others' repeat those, or time no whole layer.
 LAYER_SUITES = {
     "layer": {"moefuse": "moefuse bf16"},
-    "sonic": {"sonic": "sonic"},
+    "sonic": {"moefuse": "moefuse bf16", "sonic": "sonic"},
     "fp8": {
         "bf16": "moefuse bf16",
         "fp8": "moefuse FP8",
@@ -43,7 +43,7 @@ def chosen(documents: Sequence[Document]) -> tuple[list[Document], Speeds]:
     for run in runs:
         labels = LAYER_SUITES[run["suite"]]
         for name, by_case in compared(run).items():
-            if name in labels or (run is runs[0] and run["suite"] != "fp8"):
+            if name in labels or run["suite"] == "layer":
                 speeds.setdefault(labels.get(name, name), by_case)
     return runs, speeds
 
@@ -66,7 +66,8 @@ def draw(documents: Sequence[Document], path: Path) -> None:
         positions = [cases.index(case) + (index - (len(names) - 1) / 2) * width for case in speeds[name]]
         colour = next(our_colours if name.startswith("moefuse") else peer_colours, None)
         bars = axes.bar(positions, list(speeds[name].values()), width * 0.94, label=name, color=colour)
-        axes.bar_label(bars, fmt="%.2f", fontsize=7.5, padding=2, rotation=90 if len(names) > 5 else 0)
+        over_the_line = {"facecolor": "white", "linewidth": 0, "pad": 0}
+        axes.bar_label(bars, fmt="%.2f", fontsize=7.5, padding=2, rotation=90 * (len(names) > 5), bbox=over_the_line)
     crowded = len(cases) > 8
     axes.set_xticks(range(len(cases)), cases, rotation=40 if crowded else 0, ha="right" if crowded else "center")
     notes = {f"{name}: {note}" for name, by_case in trusted(document, "note").items() for note in by_case.values()}

@@ -1,4 +1,4 @@
-"""The code in README.md and docs/."""
+"""The code and the links in the manual."""
 
 import inspect
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = sorted(str(page.relative_to(ROOT)) for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def _blocks(page):
@@ -33,6 +33,17 @@ def signatures(page):
     text = "".join(code for _, code in _blocks(page) if _is_signatures(code))
     found = re.findall(r"^(\w+)(\(.*?\))(?: *(?:#|->)[^\n]*)?$", text, re.DOTALL | re.MULTILINE)
     return [(name, parse_signature(parameters)) for name, parameters in found]
+
+
+def links(page):
+    """Those within the project, as pairs of a path and an anchor, which may be empty."""
+    targets = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", (ROOT / page).read_text(encoding="utf-8"))
+    return [((ROOT / page).parent / path if path else ROOT / page, anchor) for path, anchor in targets]
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def parse_signature(text):

@@ -52,3 +52,9 @@ def test_the_signatures_are_the_real_ones(page):
     for name, documented in manual.signatures(page):
         home = next(module for module in (moefuse, moefuse.nn, moefuse.quant) if hasattr(module, name))
         assert documented == manual.bare_signature(getattr(home, name)), name
+
+
+@pytest.mark.parametrize("page", manual.PAGES)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in manual.links(page):
+        assert path.exists() and (not anchor or anchor in manual.anchors(path)), f"{path}#{anchor}"
