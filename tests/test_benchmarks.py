@@ -75,8 +75,9 @@ def test_every_form_is_right_and_timed(run):
 def test_the_exchange_is_right_on_the_stand_in_link(run):
     status, results = run("exchange")
     assert status == 0
-    for record in results["toy"].values():
-        assert 0 < record["error"] < 2e-2 and record["ms"] > 0
+    for name, record in results["toy"].items():
+        assert 0 < record["error"] < (0.1 if "fp8" in name else 2e-2) and record["ms"] > 0
+    assert results["toy"]["fp8"]["link_ms"] < results["toy"]["fp8-wide-x"]["link_ms"]
     assert results["toy"]["moefuse"]["link_ms"] == pytest.approx(results["toy"]["one-part"]["link_ms"])
     assert "hidden" in results["toy"]["moefuse"]
 

@@ -6,11 +6,12 @@ bytes, so it takes none of the memory's bandwidth.
 
 "free-link" sends one part in no time, "one-part" sends it over the link, and "moefuse" sends the tokens in parts.
 "free-parts" shows what splitting costs by itself. The hidden share is 1 - (time - free-link's) / the link's time.
+"fp8" is "moefuse" in that precision, and "fp8-wide-x" the same with x sent in 16 bits.
 """
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,8 +24,23 @@ from ..suite import ERROR, TIME, Column, Options, Record, Suite
 from ..workload import SHAPES, TOY, Layer, make_inputs, reference_forward
 
 RANKS, SMS, BYTES_PER_SECOND = 8, 16, 450e9
-# The number of parts, and whether the link takes time.
-CONTENDERS = {"moefuse": (PARTS, True), "one-part": (1, True), "free-parts": (PARTS, False), "free-link": (1, False)}
+
+
+class Variant(NamedTuple):
+    parts: int = PARTS
+    link_takes_time: bool = True
+    precision: str | None = None
+    x_in_fp8: bool = False
+
+
+CONTENDERS = {
+    "moefuse": Variant(),
+    "one-part": Variant(parts=1),
+    "free-parts": Variant(link_takes_time=False),
+    "free-link": Variant(parts=1, link_takes_time=False),
+    "fp8": Variant(precision="fp8", x_in_fp8=True),
+    "fp8-wide-x": Variant(precision="fp8"),
+}
 
 
 class StandInLink:
@@ -64,21 +80,25 @@ def measure(case: Layer, options: Options) -> dict[str, Record]:
     wide = inputs.widened()
     expected = results(reference_forward(case, wide), wide.leaves())
 
-    def step(parts: int, link: Any) -> dict[str, Tensor]:
+    def step(variant: Variant, link: Any) -> dict[str, Tensor]:
         needs = destinations(ids, per_rank, RANKS)
-        rows = torch.stack([part.sum(0) for part in in_parts(needs, parts)]).tolist()  # Waits, as the handshake does.
-        layer, tokens = partial(moefuse.moe_experts, **stacks), (inputs.x, ids, inputs.expert_weights)
-        return results(exchange(layer, link, tokens, needs, rows, rows, per_rank), inputs.leaves())
+        counts = torch.stack([part.sum(0) for part in in_parts(needs, variant.parts)])
+        rows = counts.tolist()  # Waits, as the handshake does.
+        layer = partial(moefuse.moe_experts, **stacks, precision=variant.precision)
+        tokens = inputs.x, ids, inputs.expert_weights
+        return results(exchange(layer, link, tokens, needs, rows, rows, per_rank, variant.x_in_fp8), inputs.leaves())
 
     def enter(name: str) -> Entry:
-        parts, takes_time = CONTENDERS[name]
-        link = StandInLink(options.device, takes_time)
-        figures = check(step(parts, link), expected, case.dtype)
-        return Entry(partial(step, parts, link), figures | ({"link_ms": link.seconds * 1e3} if takes_time else {}))
+        variant = CONTENDERS[name]
+        link = StandInLink(options.device, variant.link_takes_time)
+        figures = check(step(variant, link), expected, torch.float8_e4m3fn if variant.precision else case.dtype)
+        if variant.link_takes_time:
+            figures["link_ms"] = link.seconds * 1e3
+        return Entry(partial(step, variant, link), figures)
 
     records = contest(enter, options)
-    for record in records.values():
-        if "ms" in record and "link_ms" in record and "ms" in records.get("free-link", {}):
+    for record in (records.get(name, {}) for name in ("moefuse", "one-part")):
+        if "ms" in record and "ms" in records.get("free-link", {}):
             record["hidden"] = 1 - (record["ms"] - records["free-link"]["ms"]) / record["link_ms"]
     return records
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import moefuse
 from moefuse.distributed import EXCHANGE_OPERATORS, ExpertParallel
 from moefuse.lora import add_adapters, save_adapters
-from moefuse.nn import MoE, QuantizedExperts
+from moefuse.nn import MoE
 from ranks import cpu_worlds, on_every_rank, two_ranks
 from support_compare import raises_naming
 from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, is_last, mesh_of
@@ -203,13 +203,9 @@ def test_a_recomputation_that_ends_ahead_of_the_exchange_is_no_failure(device):
 
 @two_ranks
 @on_every_rank
-def test_what_cannot_be_sharded_is_refused_by_name(device):
-    moe = MoE(32, 32, EXPERTS, TOP_K)
+def test_a_mesh_that_descends_is_refused(device):
     with raises_naming("ascend"):
-        ExpertParallel(moe, DeviceMesh(device, [1, 0]))
-    moe.experts = QuantizedExperts.from_float(moe.experts, 8)
-    with raises_naming("QuantizedExperts"):
-        ExpertParallel(moe)
+        ExpertParallel(MoE(HIDDEN, INNER, EXPERTS, TOP_K), DeviceMesh(device, [1, 0]))
 
 
 @two_ranks

@@ -43,18 +43,24 @@ def save_small_model(folder, family, **sizes):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def check_transformers_plan(device, folder):
+def load_under_the_plan(folder, by_expert=True):
     from transformers import AutoModelForCausalLM
     from transformers.distributed import DistributedConfig
+
+    importlib.import_module("support_transformers")  # It registers the backend.
+    plan = DistributedConfig(tp_size=dist.get_world_size(), enable_expert_parallel=by_expert)
+    return AutoModelForCausalLM.from_pretrained(
+        folder, distributed_config=plan, device_mesh=mesh_of(dist.get_world_size()), experts_implementation="moefuse"
+    )
+
+
+def check_transformers_plan(device, folder):
+    from transformers import AutoModelForCausalLM
 
     from support_transformers import takes_path
 
     single = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
-    plan = DistributedConfig(tp_size=dist.get_world_size(), enable_expert_parallel=True)
-    mesh = mesh_of(dist.get_world_size())
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, distributed_config=plan, device_mesh=mesh, experts_implementation="moefuse"
-    )
+    model = load_under_the_plan(folder)
     assert isinstance(model.model.layers[0].mlp.experts.down_proj, DTensor)
 
     tokens = torch.randint(64, (2, 12))
@@ -66,9 +72,59 @@ def check_transformers_plan(device, folder):
     for name, parameter in single.named_parameters():
         assert_same(model.get_parameter(name).grad, parameter.grad, 1e-4, name)
 
-    moefuse.lora.add_adapters(model, rank=4)
-    with raises_naming("adapters", "expert-parallel plan"):
-        model(tokens)
+
+@pytest.mark.parametrize(
+    ("world", "family", "sizes"),
+    [
+        ("4_cpu", "qwen3_moe", {"num_experts": 8, "moe_intermediate_size": 16}),
+        ("2_cpu", "gpt_oss", {"num_local_experts": 8, "intermediate_size": 16}),
+    ],
+    indirect=["world"],
+)
+def test_adapters_under_that_plan(world, family, sizes, tmp_path):
+    pytest.importorskip("peft")
+    save_small_model(tmp_path / "base", family, **sizes)
+    world.run(check_adapters_under_the_plan, tmp_path)
+
+
+def check_adapters_under_the_plan(device, folder):
+    """Each rank has its own seed, and compares the plan with one process that loads what that rank saved."""
+    from transformers import AutoModelForCausalLM
+
+    def train(model):
+        optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 1.0)
+        for _ in range(2):  # A gets its first gradient in the second.
+            optimizer.zero_grad()
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+        return {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+
+    tokens, own = torch.randint(64, (2, 12)), folder / str(dist.get_rank())
+    torch.manual_seed(dist.get_rank())
+    model = load_under_the_plan(folder / "base")
+    single = AutoModelForCausalLM.from_pretrained(folder / "base", experts_implementation="moefuse")
+    moefuse.lora.add_adapters(model, rank=4, alpha=8)
+    moefuse.lora.save_adapters(model, own / "new")
+    moefuse.lora.load_adapters(single, own / "new")
+    got, want = train(model), train(single)
+    assert len(want) == 8 and got.keys() == want.keys()
+    for name in want:
+        assert_same(got[name], want[name], 1e-3, name)
+
+    moefuse.lora.save_adapters(model, own / "trained")
+    moefuse.lora.load_adapters(again := load_under_the_plan(folder / "base"), own / "trained")
+    assert_same(again(tokens).logits, single(tokens).logits, 1e-3, "logits")
+
+
+def test_adapters_refuse_experts_that_the_plan_cuts(worlds, tmp_path):
+    pytest.importorskip("peft")
+    save_small_model(tmp_path, "qwen3_moe", num_experts=4, moe_intermediate_size=16)
+    worlds["2_cpu"].run(check_refusal, tmp_path)
+
+
+def check_refusal(device, folder):
+    with raises_naming("whole experts", "enable_expert_parallel"):
+        moefuse.lora.add_adapters(load_under_the_plan(folder, by_expert=False), rank=4)
 
 
 @cpu_worlds

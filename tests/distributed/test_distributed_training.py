@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from moefuse import moe_experts
 from moefuse.distributed import ExpertParallel, clip_grad_norm_, data_parallel, parameter_groups
-from moefuse.lora import add_adapters
-from moefuse.nn import MoE
+from moefuse.lora import LoraExperts, add_adapters
+from moefuse.nn import Experts, MoE
 from ranks import PATIENCE, cpu_worlds, on_every_rank, two_ranks
 from support_compare import TOLERANCE, raises_naming
 from support_distributed import EXPERTS, HIDDEN, INNER, TOP_K, assert_same, mesh_of
@@ -311,6 +311,18 @@ def test_fsdp_leaves_the_routing_weights_wide(device):
     nested = copy.deepcopy(outer)
     nested.experts = checkpoint_wrapper(fully_shard(nested.experts, **options))
     assert torch.equal(*(fully_shard(moe, **options)(x) for moe in (outer, nested)))
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+@two_ranks
+@on_every_rank
+def test_so_it_does_for_experts_outside_a_layer(device, adapted):
+    experts = Experts(EXPERTS, HIDDEN, INNER)
+    experts = LoraExperts(experts, 4) if adapted else experts
+    x, (weights, ids) = torch.randn(9, HIDDEN), torch.rand(9, EXPERTS).topk(TOP_K)
+    want = copy.deepcopy(experts).bfloat16()(x.bfloat16(), ids, weights)
+    fully_shard(experts, mesh=mesh_of(2), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    assert torch.equal(experts(x, ids, weights), want) and torch.equal(experts(x, ids, weights=weights), want)
 
 
 @cpu_worlds

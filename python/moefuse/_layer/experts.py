@@ -11,6 +11,7 @@ from moefuse._layer.arguments import Layer, matrices
 from moefuse._layer.padding import needs_padding, pad_rank, pad_widths
 from moefuse._layer.sharding import accepts_sharded_weights
 from moefuse._library import autocast_type, publish, require_tensors
+from moefuse.formats.packed import is_sharded
 
 
 @accepts_sharded_weights
@@ -114,7 +115,7 @@ def grouped_experts(
         [M, H], in the type of x; under autocast, in the autocast type.
     """
     require_tensors(x=x, offs=offs, gate_up=gate_up, down=down)
-    if hasattr(gate_up, "device_mesh"):
+    if is_sharded(gate_up):
         raise ValueError(
             "grouped_experts takes this rank's own experts, but gate_up is a DTensor: pass its .to_local()"
         )

@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
+from moefuse.formats.packed import is_sharded
+
 Layer = TypeVar("Layer", bound=Callable[..., Tensor])
 
 
@@ -14,7 +16,7 @@ def accepts_sharded_weights(layer: Layer) -> Layer:
 
     @functools.wraps(layer)
     def anywhere(x: Any, expert_ids: Any, expert_weights: Any, gate_up: Any, down: Any, **options: Any) -> Tensor:
-        if not hasattr(gate_up, "device_mesh"):
+        if not is_sharded(gate_up):
             return layer(x, expert_ids, expert_weights, gate_up, down, **options)
         from moefuse.distributed._layer import run_sharded
 

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moefuse.distributed import _fp8
+
 # Where the parts begin and end, in eighths of a rank's tokens. Nothing hides the first part's way out or the last
 # one's way back, so these two are small.
 EIGHTHS = (0, 1, 4, 7, 8)
@@ -55,10 +57,11 @@ def exchange(
     sent: list[list[int]],
     received: list[list[int]],
     experts_per_rank: int,
+    in_fp8: bool = False,
 ) -> Tensor:
     """Has `layer` run on the `inputs`, x, ids and routing weights, on the ranks that they need, and sums the results.
 
-    `sent` and `received` hold the numbers of rows, by part and rank.
+    `sent` and `received` hold the numbers of rows, by part and rank. `in_fp8` is for x on its way out.
     """
     x, ids, weights = inputs
     parts, sizes = len(sent), [sum(rows) for rows in sent]
@@ -70,7 +73,8 @@ def exchange(
     ways = [_Way(link, leaving, arriving) for leaving, arriving in zip(sent, received, strict=True)]
 
     def dispatch(part: int) -> Callable[[], list[Tensor]]:
-        return _start(ways[part], part_copies[part].spread(x_parts[part]), *[each[part] for each in columns])
+        spread = part_copies[part].spread_in_fp8 if in_fp8 else part_copies[part].spread
+        return _start(ways[part], spread(x_parts[part]), *[each[part] for each in columns])
 
     outbound, inbound = [dispatch(0)], []
     try:
@@ -120,6 +124,9 @@ class _Copies(NamedTuple):
         rows: Tensor = _Spread.apply(tokens, *self)
         return rows
 
+    def spread_in_fp8(self, tokens: Tensor) -> "_Encoded":
+        return _Encoded(_SpreadStub.apply(tokens, *self), _fp8.encode(tokens.detach()).index_select(0, self.token))
+
     def sum(self, rows: Tensor) -> Tensor:
         tokens: Tensor = _Sum.apply(rows, *self)
         return tokens
@@ -153,6 +160,19 @@ class _Spread(torch.autograd.Function):
         return _Sum.apply(grad, *ctx.indices), None, None, None
 
 
+class _SpreadStub(torch.autograd.Function):
+    """`_Spread` for its gradient alone."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, token_of_row: Tensor, rows_by_token: Tensor, starts: Tensor) -> Tensor:
+        ctx.indices = token_of_row, rows_by_token, starts
+        return tokens.new_empty_strided((token_of_row.shape[0], tokens.shape[1]), (0, 0))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Sum.apply(grad, *ctx.indices), None, None, None
+
+
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, token_of_row: Tensor, rows_by_token: Tensor, starts: Tensor) -> Tensor:
@@ -174,9 +194,16 @@ class _Way(NamedTuple):
         return _Way(self.link, self.arriving, self.leaving)
 
 
-def _start(way: _Way, *messages: Tensor) -> Callable[[], list[Tensor]]:
+class _Encoded(NamedTuple):
+    """Rows that travel as bytes. Their gradient comes back in full, to a stub that has their shape and no memory."""
+
+    stub: Tensor
+    message: Tensor
+
+
+def _start(way: _Way, *messages: Tensor | _Encoded) -> Callable[[], list[Tensor]]:
     """Sends the rows off. The function that it returns waits for those that arrive."""
-    under_way = [_Start.apply(rows, way) for rows in messages]
+    under_way = [_Start.apply(*(each if isinstance(each, _Encoded) else (each, None)), way) for each in messages]
     return lambda: [_Wait.apply(stub, arrivals, way) for stub, arrivals in under_way]
 
 
@@ -184,23 +211,23 @@ class _Start(torch.autograd.Function):
     """The stub has the shape of the rows that leave, and no memory. Its gradient is theirs, while that is under way."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, way: _Way) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, rows: Tensor, encoded: Tensor | None, way: _Way) -> tuple[Tensor, Tensor]:
         ctx.way = way
-        arrivals = way.link.start(rows.contiguous(), way.leaving, way.arriving)
+        arrivals = way.link.start(rows.contiguous() if encoded is None else encoded, way.leaving, way.arriving)
         ctx.mark_non_differentiable(arrivals)
         ctx.set_materialize_grads(False)
         return rows.new_empty_strided(rows.shape, (0, 0)), arrivals
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _unused: None) -> tuple[Tensor, None]:
-        return grad if torch.is_grad_enabled() else ctx.way.link.wait(grad), None
+    def backward(ctx: Any, grad: Tensor, _unused: None) -> tuple[Tensor, None, None]:
+        return grad if torch.is_grad_enabled() else ctx.way.link.wait(grad), None, None
 
 
 class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _stub: Tensor, arrivals: Tensor, way: _Way) -> Tensor:
-        ctx.way = way
-        return way.link.wait(arrivals)
+    def forward(ctx: Any, stub: Tensor, arrivals: Tensor, way: _Way) -> Tensor:
+        ctx.way, rows = way, way.link.wait(arrivals)
+        return rows if rows.dtype == stub.dtype else _fp8.decode(rows, stub.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

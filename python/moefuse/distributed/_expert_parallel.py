@@ -12,15 +12,14 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from moefuse.distributed._handshake import failing_together, is_tracing_whole, require_agreement
 from moefuse.distributed._shards import require_ascending, require_even_split
 from moefuse.nn.moe import MoE
-from moefuse.nn.quantized import QuantizedExperts
 
 
 class ExpertParallel(MoE):
     """Shards the experts of `moe` in place, and is called like it, by each rank with its own tokens.
 
     Args:
-        moe: gives up its parts, whose names stay, so that checkpoints fit both. The experts' parameters are replaced
-            by DTensors of the first rank's values: make the optimiser afterwards.
+        moe: gives up its parts, whose names stay, so that checkpoints fit both. The experts' parameters, and the
+            buffers of quantised ones, become DTensors of the first rank's values: make the optimiser afterwards.
         group: a process group, by default the world, or a device mesh. The experts are split along a mesh's last
             axis and replicated along any other.
 
@@ -58,7 +57,7 @@ class ExpertParallel(MoE):
     @torch.compiler.disable
     def _group_and_device(self) -> tuple[dist.ProcessGroup, str]:
         """Where the experts exchange tokens. They may have moved to a GPU since sharding, or be offloaded from one."""
-        on_gpu = any(each.is_cuda for each in self.experts.parameters())
+        on_gpu = any(each.is_cuda for each in tensors_of(self.experts).values())
         return self.mesh.get_group(self.mesh.ndim - 1), "cuda" if on_gpu else self.mesh.device_type
 
 
@@ -79,7 +78,8 @@ def _choose_gpu(mesh: DeviceMesh, weight: Tensor) -> None:
 
 
 def _require_same_layer(moe: MoE, mesh: DeviceMesh) -> None:
-    facts = {name: f"{list(each.shape)} of {each.dtype}" for name, each in moe.named_parameters()}
+    tensors = dict(moe.named_parameters()) | dict(moe.experts.named_buffers("experts"))
+    facts = {name: f"{list(each.shape)} of {each.dtype}" for name, each in tensors.items()}
     everyone = [facts | {"router": repr(moe.router), "experts": repr(moe.experts)}]
     for group in reversed(mesh.get_all_groups()):
         gathered: list[Any] = [None] * group.size()
@@ -88,16 +88,19 @@ def _require_same_layer(moe: MoE, mesh: DeviceMesh) -> None:
     require_agreement({name: [rank.get(name) for rank in everyone] for name in sorted(set().union(*everyone))})
 
 
+def tensors_of(module: torch.nn.Module, recurse: bool = True) -> dict[str, Tensor]:
+    return dict(module.named_parameters(recurse=recurse)) | dict(module.named_buffers(recurse=recurse))
+
+
 def _shard(experts: torch.nn.Module, count: int, mesh: DeviceMesh) -> None:
-    stacks = dict(experts.named_parameters())
+    stacks = tensors_of(experts)
     if any(isinstance(stack, DTensor) for stack in stacks.values()):
         raise ValueError("moe's experts are already sharded. Apply ExpertParallel once, and before fully_shard")
-    if any(isinstance(module, QuantizedExperts) for module in experts.modules()):
-        raise ValueError("moe's experts are quantised, and QuantizedExperts cannot be sharded")
-    if not stacks or list(experts.buffers()) or any(stack.shape[:1] != (count,) for stack in stacks.values()):
-        raise ValueError(f"moe's experts must keep all their weights in parameters of shape [{count}, ...]")
+    if not stacks or any(stack.shape[:1] != (count,) for stack in stacks.values()):
+        raise ValueError(f"moe's experts must keep all their weights in parameters or buffers of shape [{count}, ...]")
     placements = [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
     for owner in experts.modules():  # Not by the names in `stacks`, from which a wrapper may leave itself out.
-        for name, stack in list(owner.named_parameters(recurse=False)):
-            sharded = torch.nn.Parameter(distribute_tensor(stack.detach(), mesh, placements), stack.requires_grad)
-            owner.register_parameter(name, sharded)
+        for name, stack in tensors_of(owner, recurse=False).items():
+            sharded = distribute_tensor(stack.detach(), mesh, placements)
+            is_parameter = isinstance(stack, torch.nn.Parameter)
+            setattr(owner, name, torch.nn.Parameter(sharded, stack.requires_grad) if is_parameter else sharded)

@@ -50,15 +50,17 @@ def spare_routing_weights(experts: Any) -> None:
     if policy.cast_forward_inputs and policy.param_dtype is not None:
         state._mp_policy = dataclasses.replace(policy, cast_forward_inputs=False)
         for module in state._modules:
-            spared = 2 if module is experts else None
+            spared = (2, "weights") if module is experts else ()
             module.register_forward_pre_hook(partial(_cast_inputs, policy.param_dtype, spared), with_kwargs=True)
 
 
-def _cast_inputs(dtype: torch.dtype, spared: int | None, _module: object, arguments: Any, options: Any) -> Any:
-    def cast(value: Any) -> Any:
+def _cast_inputs(dtype: torch.dtype, spared: tuple[Any, ...], _module: object, arguments: Any, options: Any) -> Any:
+    def cast(key: int | str, value: Any) -> Any:
+        if key in spared:
+            return value
         return tree_map_only(Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, value)
 
-    return tuple(each if place == spared else cast(each) for place, each in enumerate(arguments)), cast(options)
+    return tuple(cast(*each) for each in enumerate(arguments)), {key: cast(key, options[key]) for key in options}
 
 
 def _divisor_over_mean(unit: Any) -> float:

@@ -15,6 +15,7 @@ from moefuse._library import autocast_type, cast_type, require_one_device, requi
 from moefuse.distributed._exchange import PARTS, Link, destinations, exchange, in_parts
 from moefuse.distributed._handshake import FLOAT_TYPES, Terms, Wishes, failing_together, is_tracing_whole, shake_hands
 from moefuse.distributed._shards import expert_group, local_experts, require_even_split
+from moefuse.formats.packed import PackedWeights, stored
 
 # T · k · H · I from which a rank's tokens travel in parts. Below it, the host's time for the further calls would show.
 WORK_FOR_PARTS = 10**11
@@ -30,7 +31,8 @@ def run_sharded(layer: Callable[..., Tensor], *inputs: Tensor, **options: Any) -
 
 @torch.compiler.disable  # The sizes of the messages depend on the routing.
 def _run_eagerly(layer: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> Tensor:
-    with failing_together(expert_group(options["gate_up"]), options["gate_up"].device):
+    gate_up = stored(options["gate_up"])
+    with failing_together(expert_group(gate_up), gate_up.device):
         return _run(layer, *inputs, **options)
 
 
@@ -46,7 +48,7 @@ def _run(
     **options: Any,
 ) -> Tensor:
     stacks = {name: value for name, value in options.items() if isinstance(value, Tensor)}
-    gate_up = options["gate_up"]
+    gate_up = stored(options["gate_up"])
     group, experts = expert_group(gate_up), gate_up.shape[0]
     _check_tokens(x, expert_ids, expert_weights, shared, gate_up)
     _check_weights(stacks, gate_up, options["down"])
@@ -86,7 +88,9 @@ def _run(
     tokens, weights = map(_joining_backward, (tokens, weights), needs_grad)
 
     local_layer = partial(layer, **options | shards)
-    out = exchange(local_layer, Link(group.group_name), (tokens, ids, weights), needs, sent, received, per_rank)
+    # The layer itself refuses other widths.
+    in_fp8 = options.get("precision") == "fp8" and group.size() > 1 and tokens.shape[1] % 16 == 0 < tokens.shape[1]
+    out = exchange(local_layer, Link(group.group_name), (tokens, ids, weights), needs, sent, received, per_rank, in_fp8)
     # Not a view, from which an in-place operation such as `out += x` would drop FSDP's backward hook.
     out = torch.ops.aten._unsafe_view(out if x.numel() else out[:0], x.shape)
     return out if shared is None else out.add(shared, alpha=shared_weight).to(out.dtype)
@@ -95,7 +99,8 @@ def _run(
 def _facts(name: str, option: Any) -> tuple[Any, ...]:
     """As constants: a compiled graph is tied to them."""
     if isinstance(option, Tensor):
-        return name, *[guard_scalar(size) for size in option.shape], option.dtype, option.requires_grad
+        format = option.format if isinstance(option, PackedWeights) else None
+        return name, *[guard_scalar(size) for size in option.shape], option.dtype, format, option.requires_grad
     return () if option is None else (name, guard_scalar(option) if isinstance(option, float) else option)
 
 
@@ -132,8 +137,8 @@ def _check_tokens(x: Tensor, ids: Tensor, weights: Tensor, shared: Tensor | None
 def _check_weights(stacks: dict[str, Tensor], gate_up: DTensor, down: Tensor) -> None:
     require_tensors(down=down)
     for name, stack in stacks.items():
-        if isinstance(stack, DTensor):
-            fits = stack.device_mesh == gate_up.device_mesh and stack.placements == gate_up.placements
+        if isinstance(held := stored(stack), DTensor):
+            fits = held.device_mesh == gate_up.device_mesh and held.placements == gate_up.placements
         else:
             fits = "lora" in name  # Adapters that were added after sharding are whole on every rank.
         if not fits or stack.shape[:1] != gate_up.shape[:1]:

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from moefuse._layer.casts import cache
 from moefuse.distributed._fsdp import gradient_divisor
+from moefuse.formats import PackedWeights
 
 _layouts: WeakKeyDictionary[DeviceMesh, tuple[tuple[int, ...], tuple[bool, ...]]] = WeakKeyDictionary()
 _versions = WeakIdKeyDictionary()  # Of each DTensor when its shard was last used, by shard.
@@ -64,6 +65,8 @@ def require_even_split(experts: int, ranks: int) -> None:
 
 def local_experts(name: str, stack: Tensor, gate_up: DTensor, into_main_grad: bool) -> Tensor:
     """This rank's shard. As under data parallelism, its gradient is that of the mean of the ranks' losses."""
+    if isinstance(stack, PackedWeights):
+        return stack.to_local()
     mesh, placements = gate_up.device_mesh, gate_up.placements
     weight = stack
     if not isinstance(weight, DTensor):  # Its gradient comes back whole, and FSDP divides it like any other.

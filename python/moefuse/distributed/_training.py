@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from moefuse.distributed._expert_parallel import ExpertParallel
+from moefuse.distributed._expert_parallel import ExpertParallel, tensors_of
 
 
 def data_parallel(model: torch.nn.Module, **options: Any) -> DistributedDataParallel:
@@ -20,7 +20,7 @@ def data_parallel(model: torch.nn.Module, **options: Any) -> DistributedDataPara
 
     It must span the experts' group or mesh. Where it spans several, the copies of each shard are kept equal too.
     """
-    sharded = _sharded_parameters(model)
+    sharded = _sharded_tensors(model)
     mesh = options.get("device_mesh")
     given = options.get("process_group") if mesh is None else mesh.get_group()
     group = given or dist.distributed_c10d._get_default_group()
@@ -87,9 +87,10 @@ def _tie_copies(parameters: list[DTensor], group: dist.ProcessGroup) -> None:
         copies = dist.new_group(holders, _timeout_of(group), use_local_synchronization=True)
         for shard in shards:
             dist.broadcast(shard.to_local().detach(), group=copies, group_src=0)
-            trains = shard.requires_grad  # One that is frozen now may train later.
-            shard.requires_grad_().register_hook(partial(_mean_over, copies))
-            shard.requires_grad_(trains)
+            if isinstance(shard, torch.nn.Parameter):
+                trains = shard.requires_grad  # One that is frozen now may train later.
+                shard.requires_grad_().register_hook(partial(_mean_over, copies))
+                shard.requires_grad_(trains)
 
 
 def _mean_over(group: dist.ProcessGroup, grad: DTensor | None) -> Any:
@@ -109,11 +110,12 @@ def _timeout_of(group: dist.ProcessGroup) -> timedelta | None:
     return timeout
 
 
-def _sharded_parameters(model: torch.nn.Module) -> dict[str, DTensor]:
+def _sharded_tensors(model: torch.nn.Module) -> dict[str, DTensor]:
     """Under both names by which DDP looks each up. They differ for the model's own parameters, and in some wrappers."""
-    named = dict(model.named_parameters(remove_duplicate=False))
+    named: dict[str, Tensor] = dict(model.named_buffers(remove_duplicate=False))
+    named |= dict(model.named_parameters(remove_duplicate=False))
     for path, module in model.named_modules():
-        named |= {f"{path}.{name}": each for name, each in module.named_parameters(recurse=False)}
+        named |= {f"{path}.{name}": each for name, each in tensors_of(module, recurse=False).items()}
     return {name: each for name, each in named.items() if isinstance(each, DTensor)}
 
 

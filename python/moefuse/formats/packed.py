@@ -72,6 +72,8 @@ class PackedWeights(Tensor):
         """The float stack, in `dtype` or the apparent type."""
         if self.transposed:
             return self._transpose().dequantize(dtype).mT
+        if is_sharded(self):
+            return self._as_shard(self.to_local().dequantize(dtype))
         out = torch.empty(self.shape, dtype=dtype or self.dtype, device=self.device)
         plain = self.with_activation_bits(16)
         element, *block, parts = Layout.from_int(plain.format)
@@ -97,6 +99,9 @@ class PackedWeights(Tensor):
             raise ValueError(f"activation_bits must be 8 or 16, but is {activation_bits}")
         if activation_bits == self.activation_bits:
             return self
+        if is_sharded(self):
+            local = self.to_local().with_activation_bits(activation_bits)
+            return local._map(lambda tensor: self._as_shard(tensor.clone()))  # It may be a view with other strides.
         layout = Layout.from_int(self.format)
         bits = BITS[layout.element]
         if activation_bits == 16:
@@ -116,6 +121,14 @@ class PackedWeights(Tensor):
     def tensors(self) -> dict[str, Tensor]:
         """The plain tensors inside, by attribute."""
         return {name: tensor for name in TENSORS if (tensor := getattr(self, name)) is not None}
+
+    def to_local(self) -> "PackedWeights":
+        """This rank's experts, where the tensors inside are DTensors."""
+        return self._map(lambda tensor: tensor.to_local())  # type: ignore[attr-defined]
+
+    def _as_shard(self, local: Tensor) -> Tensor:
+        codes: Any = self.codes
+        return codes.from_local(local, codes.device_mesh, codes.placements)  # type: ignore[no-any-return]
 
     def describe(self) -> str:
         """The format, in words."""
@@ -232,6 +245,15 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.empty_like.default: PackedWeights._empty,
     aten.copy_.default: PackedWeights._copy,
 }
+
+
+def stored(weights: Any) -> Any:
+    """The tensor that says where a stack of weights lies. Of sharded ones it is a DTensor."""
+    return weights.codes if isinstance(weights, PackedWeights) else weights
+
+
+def is_sharded(weights: Any) -> bool:
+    return hasattr(stored(weights), "device_mesh")
 
 
 def kernel_order(gate_up: Tensor, options: dict[str, Any]) -> dict[str, Any]:

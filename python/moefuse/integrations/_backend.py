@@ -25,12 +25,6 @@ def experts_forward(
         receipt.signed = True
     operands = module._operands() if hasattr(module, "_operands") else _operands(module)
     gate_up, down = operands.pop("gate_up"), operands.pop("down")
-    if any(isinstance(factor, Tensor) and factor.shape[0] != gate_up.shape[0] for factor in more.values()):
-        raise ValueError(
-            f"{type(module).__name__} runs {gate_up.shape[0]} experts, and its adapters another number: adapters do "
-            "not work under Transformers' expert-parallel plan"
-        )
-
     gating, norm = recognise_gating(module), norm_after_experts(module)
     arguments = _cast_like(hidden_states, gate_up), top_k_index, top_k_weights, gate_up, down
     options = kernel_order(gate_up, {**operands, **(gating or {}), **more})

@@ -15,6 +15,7 @@ from moefuse.lora import _peft
 from moefuse.lora._adapters import LoraExperts
 from moefuse.lora._files import PREFIX
 from moefuse.lora._layout import unpack
+from moefuse.lora._plan import make_equal, own_share
 from moefuse.lora._projections import (
     STACKS,
     call_with_factors,
@@ -28,10 +29,17 @@ from moefuse.nn._packed_modules import unpack_weights
 
 @functools.cache
 def install() -> None:
+    wrap_method(ParamWrapper, "update_layer", _add_adapter)
     wrap_method(ParamWrapper, "forward", _forward)
     wrap_method(ParamWrapper, "merge", _merge)
     wrap_method(peft.PeftModel, "__init__", _wrap_model)
     wrap_method(peft.peft_model, "get_peft_model_state_dict", _adapter_state)
+
+
+def _add_adapter(stock: Any, wrapper: Any, adapter_name: str, *arguments: Any, **options: Any) -> None:
+    stock(wrapper, adapter_name, *arguments, **options)
+    if wraps_experts(wrapper) and runs_on_moefuse(experts := wrapper.get_base_layer()):
+        make_equal([wrapper.lora_A[adapter_name].weight, wrapper.lora_B[adapter_name].weight], experts)
 
 
 def _forward(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
@@ -53,7 +61,7 @@ def _forward(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
     a, b = zip(*(_factors(wrapper, experts, name) for name in active), strict=True)
     # A sum of adapters is one adapter of all their ranks.
     joined = (a[0], b[0]) if len(active) == 1 else (torch.cat(a, 1), torch.cat(b, 2))
-    options |= factor_arguments(STACKS[wrapper.parameter_name], *joined)
+    options |= factor_arguments(STACKS[wrapper.parameter_name], *(own_share(each, experts) for each in joined))
     return call_with_factors(wrapper.base_layer, experts, arguments, options)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moefuse.lora._plan import make_equal, own_share
 from moefuse.lora._projections import (
     ROLES,
     Projection,
@@ -17,6 +18,7 @@ from moefuse.lora._projections import (
     require_backend,
 )
 from moefuse.lora._wrappers import innermost
+from moefuse.nn._fsdp_inputs import TakesRoutingWeights
 
 
 def check_size(rank: Any, alpha: Any) -> None:
@@ -58,7 +60,7 @@ class Adapter(torch.nn.Module):
         return f"rank={self.rank}, alpha={self.alpha}"
 
 
-class LoraExperts(torch.nn.Module):
+class LoraExperts(TakesRoutingWeights):
     """Freezes a module of experts, and is called in its place with a low-rank adapter on each of its `targets`.
 
     Args:
@@ -84,13 +86,14 @@ class LoraExperts(torch.nn.Module):
             for name, projection in projections.items()
             if projection.role in targets
         }
+        make_equal([adapter.a for adapter in adapters.values()], base_layer)
         self.base_layer = base_layer.requires_grad_(False)
         self.adapters = torch.nn.ModuleDict(adapters)
 
     def forward(self, *arguments: Any, **options: Any) -> Tensor:
-        for adapter in self.adapters.values():
-            options |= adapter()
         experts = innermost(self.base_layer)
+        for adapter in self.adapters.values():
+            options |= {name: own_share(factor, experts) for name, factor in adapter().items()}
         require_backend(experts)
         out: Tensor = call_with_factors(self.base_layer, experts, arguments, options)
         return out

@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from moefuse.lora._adapters import Adapter, LoraExperts
 from moefuse.lora._layout import PEFT_VERSION, Size, is_target, keys_of, options_for, pack_a, pack_b, size_in, unpack
+from moefuse.lora._plan import make_equal
 from moefuse.lora._projections import projections_of
 from moefuse.lora._state import base_of, changed_tensors, remember_loaded, require_fit, require_whole
 
@@ -23,6 +24,7 @@ def attach(model: Module, options: Mapping[str, Any]) -> None:
             if is_target(f"{path}.{name}", options["target_parameters"])
         }
         if adapters:
+            make_equal([adapter.a for adapter in adapters.values()], module)
             replacements[module] = LoraExperts(module, rank=1)
             replacements[module].adapters = torch.nn.ModuleDict(adapters)
     model.requires_grad_(False)

@@ -36,7 +36,7 @@ def require_quantizable(module: torch.nn.Module, weights: Tensor) -> None:
     if isinstance(weights, PackedWeights):
         raise ValueError(f"{type(module).__name__} has no float experts: they are already {weights.describe()}")
     if hasattr(weights, "device_mesh") or hasattr(weights, "ds_shape"):
-        raise ValueError(f"{type(module).__name__} is sharded over ranks, which quantised experts cannot be")
+        raise ValueError(f"{type(module).__name__} is sharded over ranks: quantise it first")
     if not weights.is_floating_point():
         raise ValueError(f"{type(module).__name__} must have float weights, but has {weights.dtype}")
 

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from moefuse._layer.activations import ACTIVATIONS
 from moefuse._layer.experts import is_fp8, moe_experts
+from moefuse.nn._fsdp_inputs import TakesRoutingWeights
 from moefuse.nn._initialization import uniform_
 
 
-class Experts(torch.nn.Module):
+class Experts(TakesRoutingWeights):
     """A stack of feed-forward experts. `moefuse.moe_experts` describes the options and the result.
 
     The parameters are named and laid out as in Transformers: `gate_up_proj` [E, 2I, H] ([E, I, H] for an ungated

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from moefuse.nn._fsdp_inputs import spare_routing_weights
 from moefuse.nn.experts import Experts
 from moefuse.nn.router import Router, checked_mask
 
@@ -97,10 +98,7 @@ class MoE(torch.nn.Module):
             ones = weights.new_ones((*x.shape[:-1], 1))
             first_or_none = ids.new_zeros(ones.shape) if mask is None else mask[..., None].int() - 1
             shared = self.shared_expert(x, first_or_none, ones)
-        for part in experts.modules():
-            if hasattr(type(part), "_get_fsdp_state"):
-                from moefuse.distributed._fsdp import spare_routing_weights
-
-                spare_routing_weights(part)
+        for part in experts.modules():  # The unit may be anyone's wrapper.
+            spare_routing_weights(part)
         out: Tensor = experts(x, ids, weights, shared=shared)
         return out

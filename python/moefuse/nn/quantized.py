@@ -9,8 +9,9 @@ from torch import Tensor
 from moefuse._layer.activations import ACTIVATIONS
 from moefuse._layer.experts import moe_experts
 from moefuse.formats import PackedWeights, quantize
-from moefuse.formats.packed import kernel_order
+from moefuse.formats.packed import is_sharded, kernel_order
 from moefuse.nn._float_experts import read_experts
+from moefuse.nn._fsdp_inputs import TakesRoutingWeights
 from moefuse.nn._quantized_state import header, require_like, saved_options, saved_version, take_version_1
 from moefuse.nn.experts import Experts
 
@@ -19,7 +20,7 @@ _GATING = ("activation", "interleaved", "limit", "alpha")
 _OPTIONS = ("format", "bits", "group_size", "activation_bits", *_GATING)
 
 
-class QuantizedExperts(torch.nn.Module):
+class QuantizedExperts(TakesRoutingWeights):
     """`Experts` on frozen weights in a `format`, or on integers of `bits` bits with a scale for each `group_size`.
 
     With `activation_bits=16`, gradients reach x, the routing weights and adapters. With 8, the input of each product is
@@ -199,7 +200,7 @@ class QuantizedExperts(torch.nn.Module):
 
     def _take_version_2(self, state_dict: dict[str, Any], prefix: str) -> dict[str, PackedWeights]:
         saved, own = saved_options(state_dict, prefix), {name: getattr(self, name) for name in _OPTIONS}
-        if self._order_is_open:
+        if self._order_is_open and not is_sharded(self.gate_up_proj):
             own["interleaved"] = saved["interleaved"]
         if differing := [name for name in _OPTIONS if saved[name] != own[name]]:
             theirs, ours = (", ".join(f"{name}={each[name]!r}" for name in differing) for each in (saved, own))
