@@ -4,11 +4,13 @@ import importlib.metadata
 import platform
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import moefuse
+from moefuse._kernels import CPU, HOPPER, kernels_on
 from moefuse._library import native
 
 TOLERANCE = 1.5e-2  # about twice bfloat16's epsilon
@@ -32,12 +34,9 @@ def outcome(layer: Callable[..., Tensor], device: str, dtype: torch.dtype) -> li
 
 
 def path_on(device: str) -> str:
-    if device == "cpu":
-        return "C++ operators"
-    if native().portable_is_forced():
-        return "portable kernels, forced by MOEFUSE_PORTABLE"
-    tuned = torch.cuda.get_device_capability(device) == (9, 0) and "9.0a" in native().cuda_architectures
-    return "tuned Hopper kernels" if tuned else "portable kernels"
+    kernels, reasons = kernels_on(torch.device(device))
+    has_fp8 = kernels in (HOPPER, CPU)
+    return "; ".join([f"{kernels} kernels, {'with' if has_fp8 else 'without'} FP8", *reasons])
 
 
 def check(device: str) -> tuple[bool, str]:
@@ -65,6 +64,7 @@ def version() -> str:
 
 def main() -> int:
     print(f"moefuse {version()}, torch {torch.__version__}, Python {platform.python_version()}")
+    print(f"Installed in {Path(moefuse.__file__).parent}; torch's CUDA: {torch.version.cuda or 'none'}")
     try:
         print(f"CUDA architectures compiled: {' '.join(native().cuda_architectures) or 'none'}")
     except RuntimeError as not_built:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import register_flop_formula
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -65,6 +66,13 @@ class Primitive:
             self._for_transforms[operator] = _for_transforms(operator, backward, setup_context)
 
         self._register(register)
+
+    def register_flops(self, formula: Callable[..., int]) -> None:
+        self._register(lambda operator: register_flop_formula(operator.overloadpacket, get_raw=True)(formula))
+
+    def overloads(self) -> list[Any]:
+        """The operator in each library."""
+        return list(self._operators.values())
 
     def take_from(self, namespace: str, activation: int | None = None) -> None:
         """From now on calls go to this namespace, if it has the operator: all, or those `having` the activation."""

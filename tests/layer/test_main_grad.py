@@ -223,20 +223,34 @@ def test_other_ways_to_call(device, caller):
     assert_added(buffers(case), want)
 
 
-def test_compilation_breaks_the_graph_or_says_why_not(device):
+@pytest.mark.parametrize("backend", ["aot_eager", "aot_eager_decomp_partition"])
+@pytest.mark.parametrize("caller", [moefuse.moe_experts, CALLERS["checkpoint"]], ids=["plain", "checkpoint"])
+def test_one_compiled_graph_serves_each_layers_buffers(device, caller, backend):
+    def model(arguments, parameters):
+        return -caller(**arguments | {name: each.mT for name, each in parameters.items()})
+
+    torch.compiler.reset()
+    compiled, layers, total = torch.compile(model, fullgraph=True, backend=backend), [], 0
+    for _ in range(2):
+        case, want = accumulating(device)
+        _, parameters = passing_transposes(case)
+        total = total - (compiled(case.arguments, parameters) * case.grad).sum()
+        layers.append((case, want, parameters))
+    total.backward()
+    for case, want, parameters in layers:
+        assert_added(buffers(case), want)
+        assert all(parameter.grad is None for parameter in parameters.values())
+
+
+def test_a_compiled_graph_takes_views_and_two_passes(device):
     case, want = accumulating(device)
-    got = buffers(case)
-    _, parameters = passing_transposes(case)
-
-    def model():
-        return -case.but(x=case["x"] + 0, **{name: each.mT for name, each in parameters.items()}).forward()
-
+    viewing, parameters = passing_transposes(case)
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match="accumulate_into_main_grad cannot be part of a compiled graph"):
-        torch.compile(moefuse.moe_experts, fullgraph=True, backend="aot_eager")(**case.arguments)
-    torch.compiler.reset()
-    torch.compile(model, backend="aot_eager")().backward(-case.grad)
-    assert_added(got, want)
+    with torch._functorch.config.patch(donated_buffer=False):
+        out = torch.compile(moefuse.moe_experts, fullgraph=True, backend="aot_eager")(**viewing.arguments)
+        out.backward(case.grad, inputs=[case["x"]], retain_graph=True)
+        out.backward(case.grad, inputs=list(parameters.values()))
+    assert_added(buffers(case), want)
 
 
 def test_a_graph_adds_on_every_replay(cuda):

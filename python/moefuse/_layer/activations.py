@@ -20,3 +20,7 @@ def add_custom(name: str, gated: bool) -> int:
     ACTIVATIONS[name] = gated
     _numbers[name] = 1 << 60 | int(name[-12:], 16)
     return _numbers[name]
+
+
+def is_gated(number: int) -> bool:
+    return next(ACTIVATIONS[name] for name, each in _numbers.items() if each == number)

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._layer import casts, operators
+from moefuse._layer import casts, operators, traced_main_grad
 from moefuse._layer.arguments import LEAVES, PLACES, STACKS, ForwardOnly, Kept, Layer, split
-from moefuse._layer.main_grad import MainGrad
+from moefuse._layer.main_grad import MainGrad, will_run
 
 _LEAF_PLACES = [PLACES[name] for name in LEAVES]
-_ONLY_EAGERLY = "accumulate_into_main_grad cannot be part of a compiled graph: compile without fullgraph"
 
 
 def run(layer: Layer, ids: Tensor | None, shared: Tensor | None, shared_weight: float, into_main_grad: bool) -> Tensor:
@@ -26,10 +25,9 @@ def run(layer: Layer, ids: Tensor | None, shared: Tensor | None, shared_weight: 
 
     if torch.compiler.is_compiling() or is_transformed or torch.jit.is_tracing():
         if into_main_grad:
-            if not torch.compiler.is_dynamo_compiling():
-                raise RuntimeError(_ONLY_EAGERLY)
-            torch._dynamo.graph_break(msg=_ONLY_EAGERLY)
-            return torch.compiler.disable(run)(layer, ids, shared, shared_weight, True)  # type: ignore[no-any-return]
+            if is_transformed or not torch.compiler.is_dynamo_compiling():
+                raise RuntimeError("accumulate_into_main_grad works eagerly and under torch.compile, and nowhere else")
+            return traced_main_grad.run(layer, more)
         operator = casts.traced_forward if layer.fp8 else operators.forward.having(layer.activation)
         out: Tensor = operator(*layer, *more)[0]
         return out
@@ -101,6 +99,21 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tenso
     return _in_places(ctx, grad, _by_name(wanted, operator(*layer, grad, *kept, *wanted)))
 
 
+def _set_up_with_owners(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _set_up(ctx, inputs[: -len(STACKS)], output[:-1])
+    ctx.notes, ctx.owner_shapes = output[-1], [None if each is None else each.shape for each in inputs[-len(STACKS) :]]
+
+
+def _differentiate_with_owners(ctx: Any, grad: Tensor, *_unused: None) -> tuple[Tensor | None, ...]:
+    shapes = {name: shape for name, shape in zip(STACKS, ctx.owner_shapes, strict=True) if shape is not None}
+    wanted = [name in shapes or ctx.needs_input_grad[PLACES[name]] for name in LEAVES]
+    layer, kept = _recall(ctx)
+    gradients: Any = _by_name(wanted, traced_main_grad.backward(*layer, grad, *kept, *wanted, ctx.notes))
+    zeros = [gradients.pop(name).expand(shapes[name]) if name in shapes else None for name in STACKS]
+    return *_in_places(ctx, grad, gradients)[: len(PLACES)], *zeros
+
+
+traced_main_grad.forward.register_autograd(_differentiate_with_owners, setup_context=_set_up_with_owners)
 operators.forward.register_autograd(_differentiate, setup_context=_set_up)
 casts.traced_forward.register_autograd(_differentiate, setup_context=_set_up)
 
@@ -156,14 +169,7 @@ def _wanted_by_this_pass(ctx: Any) -> list[bool]:
     if torch.autograd._is_checkpoint_valid():  # which says that the pass names no inputs
         return wanted
     nodes = dict(zip(ctx.places, ctx.next_functions, strict=False))  # one for each tensor
-    return [wants and _will_run(nodes[place][0]) for wants, place in zip(wanted, _LEAF_PLACES, strict=True)]
-
-
-def _will_run(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
-    except RuntimeError:  # It refuses to say for a leaf whose gradient `torch.autograd.grad` is to return.
-        return True
+    return [wants and will_run(nodes[place][0]) for wants, place in zip(wanted, _LEAF_PLACES, strict=True)]
 
 
 def _is_last_use(grad: Tensor) -> bool:

@@ -58,6 +58,12 @@ _SCHEMA_TYPES: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", int
 _SCHEMA_TYPES |= {float | None: "float?", torch.dtype | None: "ScalarType?"}
 
 
+def signature(more: dict[str, Any], results: int) -> str:
+    """That of an operator which takes a `Layer` and then arguments of these types."""
+    parameters = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in (get_type_hints(Layer) | more).items())
+    return f"({parameters}) -> ({', '.join(['Tensor'] * results)})"
+
+
 def _consulting(primitive: Primitive, for_backward: bool, more: dict[str, Any], fake: Callable[..., Any]) -> Primitive:
     """The primitive for compiled graphs, which must look for the casts when they run and not when they are traced."""
 
@@ -65,14 +71,13 @@ def _consulting(primitive: Primitive, for_backward: bool, more: dict[str, Any], 
         layer, rest = split(arguments)
         return primitive.having(layer.activation)(*cache.fill(layer, for_backward, only_parameters=True), *rest)
 
-    parameters = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in (get_type_hints(Layer) | more).items())
-    results = ", ".join(["Tensor"] * (len(LEAVES) if for_backward else 1 + len(Kept._fields)))
-    consulting = define(f"{primitive.name}_fp8", f"({parameters}) -> ({results})", run)
+    results = len(LEAVES) if for_backward else 1 + len(Kept._fields)
+    consulting = define(f"{primitive.name}_fp8", signature(more, results), run)
     consulting.register_fake(fake)
     return consulting
 
 
-_BACKWARD_ONLY = {"grad": Tensor} | get_type_hints(Kept) | {f"for_{name}": bool for name in LEAVES}
+BACKWARD_ONLY = {"grad": Tensor} | get_type_hints(Kept) | {f"for_{name}": bool for name in LEAVES}
 traced_forward = _consulting(operators.forward, False, get_type_hints(ForwardOnly), operators.fake_forward)
-traced_backward = _consulting(operators.backward, True, _BACKWARD_ONLY, operators.fake_backward)
+traced_backward = _consulting(operators.backward, True, BACKWARD_ONLY, operators.fake_backward)
 refuse_second_derivative(traced_backward, "moe_experts")

@@ -6,13 +6,25 @@ import torch
 from torch import Tensor
 
 
+def owner_of(weight: Tensor) -> Tensor:
+    """The tensor that should have the `main_grad`."""
+    return weight if hasattr(weight, "main_grad") or weight._base is None else weight._base
+
+
+def will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+    except RuntimeError:  # It refuses to say for a leaf whose gradient `torch.autograd.grad` is to return.
+        return True
+
+
 class MainGrad:
     """The `main_grad` of a weight or, if the weight is a view of a parameter, its part of that parameter's."""
 
-    def __init__(self, name: str, weight: Tensor) -> None:
+    def __init__(self, name: str, weight: Tensor, owner: Tensor | None = None) -> None:
         self.name, self.weight = name, weight.detach()
-        self.owner: Any = weight if weight._base is None or hasattr(weight, "main_grad") else weight._base
-        self.is_view = self.owner is not weight
+        self.owner: Any = owner_of(weight) if owner is None else owner
+        self.is_view = self.owner is not weight and not weight.is_set_to(self.owner)
         self.buffer()  # A missing one is better reported by forward.
 
     def buffer(self) -> Tensor:
