@@ -187,3 +187,13 @@ def test_every_mode_of_the_finalising_product_is_right_and_timed(run):
     assert len(results) == 7
     assert all(records["moefuse"]["speed"] > 0 and records["moefuse"]["share"] > 0 for records in results.values())
     assert results["w8a8/24"]["_int_mm"]["ms"] > 0
+
+
+@pytest.mark.parametrize(("case", "package"), [("torchtitan", "torchtitan"), ("megatron", "megatron.core")])
+def test_the_trainers_suite(run, case, package):
+    pytest.importorskip(package)
+    status, results = run("trainers", "--cases", case)
+    assert status == 0
+    for records in results.values():
+        assert 0 < records["moefuse"]["error"] < 2e-2 < records["moefuse-fp8"]["error"] < 0.1
+        assert records["stock"]["error"] < 2e-2 and records["moefuse"]["speed"] > 0

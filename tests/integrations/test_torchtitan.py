@@ -1,6 +1,12 @@
 """torchtitan's own MoE, with and without the override."""
 
+import functools
+import importlib.util
+import sys
+from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +17,7 @@ from ranks import on_every_rank, two_ranks
 from support import Recorder
 from support_compare import assert_close, raises_naming
 
-pytest.importorskip("torchtitan")
+torchtitan = pytest.importorskip("torchtitan")
 import torch_remat
 from torchtitan.config.override import OverrideConfig, apply_overrides, derive, parse_cli_imports
 from torchtitan.distributed import ParallelismContext
@@ -26,10 +32,18 @@ FP8 = OVERRIDE + '={"precision": "fp8"}'
 TOLERANCE = {OVERRIDE: 2e-2, FP8: 0.12}
 
 
-def as_gpt_oss(experts):
-    from torchtitan.models.gpt_oss.moe import GptOssGroupedLinear
+@functools.cache
+def biased_linear():
+    """gpt-oss's, without its package, which imports whole models and with them parts of a nightly PyTorch."""
+    name, path = "torchtitan.models.gpt_oss.moe", Path(torchtitan.__file__).parent / "models/gpt_oss/moe.py"
+    spec = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.GptOssGroupedLinear
 
-    experts.w13, experts.w2 = (derive(each, GptOssGroupedLinear.Config) for each in (experts.w13, experts.w2))
+
+def as_gpt_oss(experts):
+    experts.w13, experts.w2 = (derive(each, biased_linear().Config) for each in (experts.w13, experts.w2))
     experts.activation_fn = activation.ClampedSwiGLU.Config(swiglu_alpha=1.3, swiglu_limit=1.5)
 
 
@@ -42,6 +56,7 @@ def build(device, override=None, change=None, dtype=torch.bfloat16, enable_ep=Fa
     router = config_utils.make_router_config(
         dim=H, num_experts=E, gate_param_init={}, score_func=activation.Softmax.Config(), top_k=K
     )
+    router.gate.inplace_wgrad_accum = False  # It cannot be compiled.
     experts = config_utils.make_routed_experts_config(
         dim=H, hidden_dim=INNER, num_experts=E, top_k=K, param_init={}, enable_ep=enable_ep
     )
@@ -59,7 +74,7 @@ def build(device, override=None, change=None, dtype=torch.bfloat16, enable_ep=Fa
 def results(moe, call=None, seed=0):
     like = next(moe.parameters())
     x, grad = torch.randn(2, T, H, generator=torch.Generator().manual_seed(seed)).to(like)
-    out = (call or moe)(x.requires_grad_())
+    out = (moe if call is None else call)(x.requires_grad_())
     out.backward(grad)
     return {"out": out, "x": x.grad} | {name: each.grad for name, each in moe.named_parameters()}
 
@@ -119,8 +134,16 @@ def test_it_compiles_whole(device, change):
     assert_same(got, results(build(device, None, change)))
 
 
+def uneven_all_to_all(outputs, inputs, group):
+    """Gloo takes parts of unequal sizes only as one tensor."""
+    received, sizes = torch.cat(outputs), [len(each) for each in outputs]
+    dist.all_to_all_single(received, torch.cat(inputs), sizes, [len(each) for each in inputs], group)
+    for output, part in zip(outputs, received.split(sizes), strict=True):
+        output.copy_(part)
+
+
 @two_ranks
-@pytest.mark.parametrize(("override", "ep", "checks_types"), [(OVERRIDE, 2, True), (FP8, 2, False), (OVERRIDE, 1, True)])
+@pytest.mark.parametrize(("override", "ep", "checks_types"), [(OVERRIDE, 2, True), (FP8, 2, False), (OVERRIDE, 1, True)], ids=["ep", "ep_fp8", "dp"])
 @on_every_rank
 def test_its_own_expert_parallelism(device, override, ep, checks_types):
     import spmd_types
@@ -142,7 +165,12 @@ def test_its_own_expert_parallelism(device, override, ep, checks_types):
                 spmd_types.assert_type(x, moe._sharding_config.in_src_shardings["x_TD"])
                 return torch_remat.checkpoint(region_name="moe")(moe)(x)
 
-        with context.activate_spmd():
+        with (
+            context.activate_spmd(),
+            mock.patch.object(dist, "all_to_all", uneven_all_to_all),
+            # With this, a nightly PyTorch lets torch_remat word an error.
+            mock.patch.object(torch._C, "_set_storage_data_ptr_access_error_msg", create=True),
+        ):
             return results(moe, call, seed=dist.get_rank())
 
     assert_same(run(override), run(None), override)
@@ -155,12 +183,14 @@ def test_report_tells_the_two_apart():
 
 
 def test_what_it_cannot_compute_is_refused():
-    from torchtitan.models.common.lora import get_lora_grouped_linear
+    class Rounding(GroupedLinear):
+        @dataclass(kw_only=True, slots=True)
+        class Config(GroupedLinear.Config):
+            pass
 
     with raises_naming("SiTUGLU"):
         build("cpu", OVERRIDE, lambda experts: setattr(experts, "activation_fn", activation.SiTUGLU.Config()))
-    with raises_naming("LoRA"):
-        adapted = get_lora_grouped_linear(GroupedLinear).Config
-        build("cpu", OVERRIDE, lambda experts: setattr(experts, "w2", derive(experts.w2, adapted, rank=8, alpha=8.0)))
+    with raises_naming("Rounding"):
+        build("cpu", OVERRIDE, lambda experts: setattr(experts, "w2", derive(experts.w2, Rounding.Config)))
     with raises_naming("precision"):
         build("cpu", OVERRIDE + '={"precision": "fp4"}')

@@ -251,6 +251,7 @@ def test_a_compiled_graph_takes_views_and_two_passes(device):
         out.backward(case.grad, inputs=[case["x"]], retain_graph=True)
         out.backward(case.grad, inputs=list(parameters.values()))
     assert_added(buffers(case), want)
+    assert all(parameter.grad is None for parameter in parameters.values())
 
 
 def test_a_graph_adds_on_every_replay(cuda):

@@ -14,7 +14,7 @@ from torch import Tensor
 from moefuse._layer import casts, operators
 from moefuse._layer.arguments import LEAVES, STACKS, ForwardOnly, Kept, Layer, split
 from moefuse._layer.main_grad import MainGrad, owner_of, will_run
-from moefuse._library import define, refuse_second_derivative
+from moefuse._library import define, publish, refuse_second_derivative
 
 _NOTE = 8  # a parameter's id, and a weight's offset, shape and strides in it
 _owners: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -23,10 +23,15 @@ _owners: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary(
 def run(layer: Layer, more: ForwardOnly) -> Tensor:
     stacks = {name: getattr(layer, name) for name in STACKS}
     trained = {name: each for name, each in stacks.items() if each is not None and each.requires_grad}
-    owners = [owner_of(trained[name]) if name in trained else None for name in STACKS]
+    owners = [_traced_owner_of(trained[name]) if name in trained else None for name in STACKS]
     layer = layer._replace(**{name: each.detach() for name, each in trained.items()})
     out: Tensor = forward(*layer, *more, *owners)[0]
     return out
+
+
+def _traced_owner_of(weight: Tensor) -> Any:
+    """An operator finds the base, so that each stage of the compiler looks anew: the later ones see no input's base."""
+    return weight if hasattr(weight, "main_grad") else torch.ops.moefuse._main_grad_owner(weight)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -34,7 +39,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     notes = [[0] * _NOTE for _ in STACKS]
     for name, owner, note in zip(STACKS, rest[-len(STACKS) :], notes, strict=True):
         if owner is not None:
-            weight = getattr(layer, name)
+            weight, owner = getattr(layer, name), owner_of(owner)  # The graph's input may be a view itself.
             if weight.untyped_storage() is not owner.untyped_storage():
                 raise RuntimeError(f"the compiler copied {name}, so its main_grad is unknown: pass the parameter itself")
             MainGrad(name, weight, owner)
@@ -52,13 +57,13 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     for name, (key, offset, *geometry) in zip(STACKS, notes.tolist(), strict=True):
         if wanted[name]:
             owner = _owners[key]
-            zeros[name], node = getattr(layer, name).new_zeros(()), _node_of(owner)
+            zeros[name], nodes = getattr(layer, name).new_zeros(()), _nodes_of(owner)
             # A zero-bubble schedule runs the graph twice: for the inputs, and for the weights.
-            wanted[name] = node is None or torch.autograd._is_checkpoint_valid() or will_run(node)
+            wanted[name] = not nodes or torch.autograd._is_checkpoint_valid() or any(map(will_run, nodes))
             if wanted[name]:
                 weight = owner.as_strided(geometry[:3], geometry[3:], owner.storage_offset() + offset)
                 main_grads[name] = MainGrad(name, weight, owner)
-                if node is not None and not hasattr(owner, "grad_added_to_main_grad"):
+                for node in () if hasattr(owner, "grad_added_to_main_grad") else nodes:
                     _withhold(node, zeros[name])
 
     layer = casts.cache.fill(layer, for_backward=True, only_parameters=True) if layer.fp8 else layer
@@ -69,10 +74,17 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(zeros.get(name, result) for name, result in zip(LEAVES, results, strict=True))
 
 
-def _node_of(owner: Tensor) -> Any:
+def _nodes_of(owner: Tensor) -> list[Any]:
     """Where the running graph sends the parameter's gradient."""
     edges = getattr(torch._C._current_autograd_node(), "next_functions", ())
-    return owner.grad_fn or next((node for node, _ in edges if getattr(node, "variable", None) is owner), None)
+    return [node for node, _ in edges if _leads_to(node, owner)]
+
+
+def _leads_to(node: Any, owner: Tensor) -> bool:
+    """Directly, or through views."""
+    while node is not None and node is not owner.grad_fn and len(node.next_functions) == 1:
+        node = node.next_functions[0][0]
+    return node is not None and (node is owner.grad_fn or getattr(node, "variable", None) is owner)
 
 
 def _withhold(node: Any, zero: Tensor) -> None:
@@ -85,6 +97,7 @@ def _withhold(node: Any, zero: Tensor) -> None:
     handle = node.register_prehook(once)
 
 
+publish(owner_of, "(Tensor(a) weight) -> Tensor(a)", "_main_grad_owner")
 _OWNERS = {f"{name}_owner": Tensor | None for name in STACKS}
 forward = define(
     "_experts_main_grad", casts.signature(get_type_hints(ForwardOnly) | _OWNERS, 2 + len(Kept._fields)), _forward

@@ -29,6 +29,8 @@ _UNSUPPORTED = {
     "activation_func_tanh_clamp_scale": None,
     "moe_mlp_glu_interleave_size": None,
     "moe_megakernel_backend": None,
+    "moe_virtual_expert_load_balance": False,
+    "moe_ncclep_zero_copy": False,
     "expert_gtp_weight_remat_size": 1,
 }
 
@@ -72,7 +74,7 @@ class FusedExperts(MegatronModule):
         for expert in range(num_local_experts if config.perform_initialization else 0):
             self.linear_fc1.initialize(expert, config, config.init_method, self.tp_group)
             self.linear_fc2.initialize(expert, config, config.output_layer_init_method, self.tp_group)
-        self.register_load_state_dict_pre_hook(_drop_extra_states)
+        self.register_load_state_dict_pre_hook(_adapt_stock_state)
 
     def forward(self, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         (gate_up, gate_up_bias), (down, down_bias) = self.linear_fc1(), self.linear_fc2()
@@ -174,7 +176,13 @@ def _gating_of(config: Any) -> dict[str, Any]:
     return {"activation": activation, "limit": config.activation_func_clamp_value if config.gated_linear_unit else None}
 
 
-def _drop_extra_states(_module: Any, state: dict[str, Any], prefix: str, *_rest: Any) -> None:
+def _adapt_stock_state(module: Any, state: dict[str, Any], prefix: str, *_rest: Any) -> None:
+    """Stacks the tensors of `SequentialMLP` or `TEGroupedMLP`, which a lenient `load_state_dict` would pass over."""
+    for name, _ in module.named_parameters():
+        for pattern in f"local_experts.{{}}.{name}", f"{name}{{}}":
+            keys = [prefix + pattern.format(expert) for expert in range(module.num_local_experts)]
+            if all(key in state for key in keys):
+                state[prefix + name] = torch.stack([state.pop(key) for key in keys])
     for key in [key for key in state if key.startswith(prefix) and "._extra_state" in key]:
         del state[key]
 
