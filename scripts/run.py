@@ -25,8 +25,9 @@ VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / "bin" / "python"
 # Where there is no torch yet, install the release that CI tests.
 TESTED_TORCH = "torch==2.13.0"
-# Only its headers are used, so its own dependencies can stay away.
 CUTLASS = "nvidia-cutlass"
+# Only the headers of one and the MoE layer of the other are used, so their own dependencies can stay away.
+ALONE = (CUTLASS, "torchtitan")
 
 
 def requirements(names: str) -> list[str]:
@@ -76,11 +77,11 @@ def create_venv(share_packages: bool) -> None:
 def install(missing: list[str]) -> None:
     print(f"moefuse: installing {', '.join(missing)} into {VENV}", file=sys.stderr)
     pip = [sys.executable, "-m", "pip", "install"]
-    headers = [each for each in missing if name_of(each) == CUTLASS]
-    if packages := [TESTED_TORCH if name_of(each) == "torch" else each for each in missing if each not in headers]:
+    alone = [each for each in missing if name_of(each) in ALONE]
+    if packages := [TESTED_TORCH if name_of(each) == "torch" else each for each in missing if each not in alone]:
         call(*pip, *packages)
-    if headers:
-        call(*pip, "--no-deps", *headers)
+    if alone:
+        call(*pip, "--no-deps", *alone)
 
 
 def call(*command: str | Path) -> None:

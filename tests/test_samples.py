@@ -9,8 +9,8 @@ import manual
 import moefuse
 from support import experts_case
 
-OPTIONAL_PACKAGES = {"transformers", "peft"}
-ELSEWHERE = {"docs/deepep.md", "docs/distributed.md", "docs/install.md"}
+OPTIONAL_PACKAGES = {"transformers", "peft", "trl", "torchtitan", "megatron"}
+ELSEWHERE = {"docs/deepep.md", "docs/deepspeed.md", "docs/distributed.md", "docs/install.md"}
 
 
 def readme_setting():

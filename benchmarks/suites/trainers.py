@@ -97,13 +97,14 @@ class Layers:
             moe_router_topk=layer.top_k,
             moe_router_dtype="fp32",
             moe_router_load_balancing_type="none",
+            moe_token_dispatcher_type="alltoall",
             moe_grouped_gemm=has_te,
             moe_permute_fusion=has_te,
             gradient_accumulation_fusion=has_te,
             gated_linear_unit=True,
             activation_func=F.silu,
             add_bias_linear=False,
-            bias_activation_fusion=self.device.type == "cuda",
+            bias_activation_fusion=True,
             params_dtype=layer.dtype,
             use_cpu_initialization=self.device.type == "cpu",
             perform_initialization=False,
@@ -130,7 +131,8 @@ def megatron_on_one_rank(device: torch.device) -> Iterator[None]:
     vars(utilities).setdefault("te_general_gemm", None)  # Without Transformer Engine, 0.16 leaves it undefined.
     with ExitStack() as stack:
         if device.type == "cpu":  # A CPU only tries the suite out.
-            stack.enter_context(mock.patch.object(torch.cuda, "current_device", lambda: "cpu"))
+            streams = {name: mock.MagicMock() for name in ("Stream", "current_stream", "stream")}
+            stack.enter_context(mock.patch.multiple(torch.cuda, current_device=lambda: "cpu", **streams))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"))
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

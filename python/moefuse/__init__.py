@@ -17,6 +17,7 @@ from moefuse._sparse.matmul import block_sparse_matmul, block_sparse_weight_grad
 from moefuse.formats import PackedWeights
 
 __all__ = [
+    "GEMM_OPERATORS",
     "BlockSparseLayout",
     "PackedWeights",
     "balance_loss",

@@ -1,6 +1,6 @@
 """What `torch.utils.flop_counter.FlopCounterMode` counts for each operator that multiplies matrices.
 
-As for PyTorch's own, the count follows from the shapes: a skipped slot counts, and recomputation inside a kernel does not.
+As for PyTorch's own, it follows from the shapes: a skipped slot counts, and recomputation inside a kernel does not.
 """
 
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from moefuse._layer import casts, operators, traced_main_grad
-from moefuse._layer.arguments import LEAVES, Kept, Layer, split
 from moefuse._layer.activations import is_gated
+from moefuse._layer.arguments import LEAVES, Kept, Layer, split
 from moefuse._products import addmm, finalize, grouped
 from moefuse._sparse import matmul as sparse
 
@@ -28,7 +28,9 @@ def _projections(layer: Layer) -> dict[str, tuple[int, int, int]]:
 
 def _layer(*arguments: Any, out_val: Any) -> int:
     layer, _ = split(arguments)
-    weights = sum(inputs * outputs + rank * (inputs + outputs) for inputs, outputs, rank in _projections(layer).values())
+    weights = sum(
+        inputs * outputs + rank * (inputs + outputs) for inputs, outputs, rank in _projections(layer).values()
+    )
     return 2 * operators.sizes_of(layer)[1] * weights
 
 
@@ -39,7 +41,10 @@ def _layer_backward(*arguments: Any, out_val: Any) -> int:
         "gate_up": wanted["x"] or (layer.scale_inputs and wanted["expert_weights"]),
         "down": any(wants for name, wants in wanted.items() if not name.startswith("down")),
     }
-    halves = {"gate_up": wanted["gate_up"] + wanted["gate_up" if layer.up is None else "up"], "down": 2 * wanted["down"]}
+    halves = {
+        "gate_up": wanted["gate_up"] + wanted["gate_up" if layer.up is None else "up"],
+        "down": 2 * wanted["down"],
+    }
     for_each_slot = 0
     for name, (inputs, outputs, rank) in _projections(layer).items():
         for_a, for_b = wanted[f"{name}_lora_a"], wanted[f"{name}_lora_b"]

@@ -26,9 +26,7 @@ def kernels_on(device: torch.device) -> tuple[str, list[str]]:
     return HOPPER, []
 
 
-def kernels_for(
-    down: torch.Tensor, hidden: int, inner: int, dtype: torch.dtype, fp8: bool
-) -> tuple[str, list[str]]:
+def kernels_for(down: torch.Tensor, hidden: int, inner: int, dtype: torch.dtype, fp8: bool) -> tuple[str, list[str]]:
     """The same for a layer with these weights and widths, whose products have this type."""
     kernels, reasons = kernels_on(down.device)
     if fp8 and (hidden % 16 or inner % 16):
@@ -47,5 +45,7 @@ def kernels_for(
         if down.activation_bits == 8 and (hidden % 16 or inner % 16):
             return PORTABLE, ["the Hopper kernel for int8 activations needs widths that are multiples of 16"]
         if down.activation_bits == 16 and (down.zero is not None or hidden % 64 or inner % 64):
-            reasons.append("with zero points, or a width that is no multiple of 64, weights are decoded before the GEMM")
+            reasons.append(
+                "with zero points, or a width that is no multiple of 64, weights are decoded before the GEMM"
+            )
     return kernels, reasons

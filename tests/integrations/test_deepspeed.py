@@ -13,7 +13,8 @@ from ranks import on_every_rank, two_ranks
 from support_compare import assert_close, raises_naming
 from support_transformers import assert_all_close, transformers
 
-deepspeed = pytest.importorskip("deepspeed")
+pytest.importorskip("deepspeed")
+import deepspeed
 from deepspeed.moe.ep_experts import GroupedExperts
 
 from moefuse.integrations.deepspeed import fuse_experts

@@ -14,7 +14,7 @@ from ranks import on_every_rank, two_ranks
 from support_compare import assert_close, assert_identical, raises_naming
 
 pytest.importorskip("megatron.core")
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.activations import squared_relu
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
@@ -43,6 +43,12 @@ EP, TP = {"expert_model_parallel_size": 2}, {"tensor_model_parallel_size": 2}
 both_devices = pytest.mark.parametrize("world", ["2_cpu", "2_cuda"], indirect=True)
 
 
+def all_to_all_single(output, rows, stock=dist.all_to_all_single, **options):
+    """Megatron turns the sizes into lists only on their way from a GPU."""
+    lists = {name: each.tolist() for name, each in options.items() if torch.is_tensor(each)}
+    return stock(output, rows, **options | lists)
+
+
 @contextmanager
 def megatron(device, sizes=None):
     """Its process groups. On the CPU, it is told that the current GPU is the host. Its fusions are not compiled."""
@@ -51,7 +57,9 @@ def megatron(device, sizes=None):
         # Without Transformer Engine, 0.16 leaves this name undefined.
         stack.enter_context(mock.patch.object(moe_utils, "te_general_gemm", None, create=True))
         if device == "cpu":
-            stack.enter_context(mock.patch.multiple(torch.cuda, current_device=lambda: "cpu", synchronize=mock.Mock()))
+            streams = {name: mock.MagicMock() for name in ("Stream", "current_stream", "stream", "synchronize")}
+            stack.enter_context(mock.patch.multiple(torch.cuda, current_device=lambda: "cpu", **streams))
+            stack.enter_context(mock.patch.object(dist, "all_to_all_single", all_to_all_single))
         parallel_state.initialize_model_parallel(**(sizes or {}))
         stack.callback(parallel_state.destroy_model_parallel)
         yield
@@ -62,6 +70,7 @@ def build(device, fused, precision=None, seed=0, **options):
         return torch.nn.init.normal_(weight, std=H**-0.5)
 
     defaults = {"gated_linear_unit": True, "activation_func": F.silu, "add_bias_linear": False, "moe_router_topk": 2}
+    defaults |= {"moe_token_dispatcher_type": "alltoall", "use_cpu_initialization": True}
     config = TransformerConfig(
         num_layers=1,
         hidden_size=H,
@@ -69,7 +78,6 @@ def build(device, fused, precision=None, seed=0, **options):
         num_moe_experts=E,
         moe_ffn_hidden_size=INNER,
         moe_router_load_balancing_type="none",
-        use_cpu_initialization=True,
         init_method=initialize,
         output_layer_init_method=initialize,
         **defaults | options,
@@ -78,6 +86,8 @@ def build(device, fused, precision=None, seed=0, **options):
     spec = get_moe_module_spec(use_te=False, num_experts=E, moe_grouped_gemm=False)
     spec = fuse_experts(spec, precision=precision) if fused else spec
     torch.manual_seed(seed)
+    if not config.use_cpu_initialization:
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
     layer = build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config)
     layer.set_layer_number(1)
     for expert in getattr(layer.experts, "local_experts", ()):  # It adds the bias in place, which autograd refuses.
@@ -133,6 +143,13 @@ def test_outputs_and_gradients_are_the_stock_ones(device, form):
         assert_same(results(ours), results(stock))
 
 
+@pytest.mark.parametrize("world", ["2_cuda"], indirect=True)
+@on_every_rank
+def test_initialization_on_the_gpu(device):
+    with megatron(device):
+        assert_identical(*(stacked(build(device, fused, use_cpu_initialization=False)) for fused in (True, False)))
+
+
 @both_devices
 @on_every_rank
 def test_fp8(device):
@@ -148,10 +165,11 @@ def test_fp8(device):
 
 @two_ranks
 @pytest.mark.parametrize("sizes", [EP, TP], ids=["ep", "tp"])
+@pytest.mark.parametrize("dispatcher", ["alltoall", "allgather"])
 @on_every_rank
-def test_its_own_parallelism(device, sizes):
+def test_its_own_parallelism(device, sizes, dispatcher):
     with megatron(device, sizes):
-        ours, stock = build(device, True, **sizes), build(device, False, **sizes)
+        ours, stock = (build(device, fused, moe_token_dispatcher_type=dispatcher, **sizes) for fused in (True, False))
         assert ours.experts.linear_fc2.weight.numel() == E * H * INNER // 2
         assert_same(results(ours), results(stock))
 

@@ -17,8 +17,9 @@ from ranks import on_every_rank, two_ranks
 from support import Recorder
 from support_compare import assert_close, raises_naming
 
-torchtitan = pytest.importorskip("torchtitan")
+pytest.importorskip("torchtitan")
 import torch_remat
+import torchtitan
 from torchtitan.config.override import OverrideConfig, apply_overrides, derive, parse_cli_imports
 from torchtitan.distributed import ParallelismContext
 from torchtitan.distributed.activation_remat import DefaultActivationRematConfig, FullActivationRematConfig
@@ -141,12 +142,18 @@ def uneven_all_to_all(outputs, inputs, group):
         output.copy_(part)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torchtitan's parallelism needs a newer PyTorch")
 @two_ranks
-@pytest.mark.parametrize(("override", "ep", "checks_types"), [(OVERRIDE, 2, True), (FP8, 2, False), (OVERRIDE, 1, True)], ids=["ep", "ep_fp8", "dp"])
+@pytest.mark.parametrize(
+    ("override", "ep", "checks_types"),
+    [(OVERRIDE, 2, True), (FP8, 2, False), (OVERRIDE, 1, True)],
+    ids=["ep", "ep_fp8", "dp"],
+)
 @on_every_rank
 def test_its_own_expert_parallelism(device, override, ep, checks_types):
     import spmd_types
-    from torchtitan.distributed import parallelism_context, spmd_types as meshes
+    from torchtitan.distributed import parallelism_context
+    from torchtitan.distributed import spmd_types as meshes
 
     parallelism_context.device_type = meshes.device_type = device
     context = ParallelismContext(1, 2, 1, 1, 1, ep, 2, enable_sequence_parallel=False)

@@ -8,10 +8,11 @@ from moefuse.integrations.transformers import quantization_config
 from support_compare import assert_close
 from support_transformers import transformers
 
-trl = pytest.importorskip("trl")
+pytest.importorskip("trl")
 import datasets
 import peft
 import tokenizers
+import trl
 
 WORDS = ["<pad>", "<end>", *"abcdefghijklmn"]
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -38,7 +39,7 @@ def base(tmp_path_factory):
     return str(folder)
 
 
-def trainer_for(method, form, base, folder, device, backend="moefuse"):
+def trainer_for(method, form, base, folder, device):
     """It keeps TRL's defaults, but for the run's length and a step that is large enough to see."""
     options = {"max_steps": 2, "save_steps": 1, "learning_rate": 0.01, "use_cpu": device == "cpu", "disable_tqdm": True}
     more = {}
@@ -49,7 +50,9 @@ def trainer_for(method, form, base, folder, device, backend="moefuse"):
         more["peft_config"] = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=STACKS)
     if form == "quantized":
         more["quantization_config"] = quantization_config("nf4")
-    arguments = getattr(trl, f"{method}Config")(folder, model_init_kwargs={"experts_implementation": backend}, **options)
+    arguments = getattr(trl, f"{method}Config")(
+        folder, model_init_kwargs={"experts_implementation": "moefuse"}, **options
+    )
     data = datasets.Dataset.from_dict(DATA[method])
     return getattr(trl, f"{method}Trainer")(base, args=arguments, train_dataset=data, **more)
 

@@ -70,7 +70,7 @@ for _ in range(3):
     experts_case("cuda", torch.float32).run()
 """
     done = run_python(program, "1")
-    assert "portable kernels, forced" in done.stdout
+    assert "portable kernels, without FP8" in done.stdout
     assert [part.count("slower") for part in done.stderr.split("now in fp32")] == [0, 1], done.stderr
 
 

@@ -41,7 +41,9 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         if owner is not None:
             weight, owner = getattr(layer, name), owner_of(owner)  # The graph's input may be a view itself.
             if weight.untyped_storage() is not owner.untyped_storage():
-                raise RuntimeError(f"the compiler copied {name}, so its main_grad is unknown: pass the parameter itself")
+                raise RuntimeError(
+                    f"the compiler copied {name}, so its main_grad is unknown: pass the parameter itself"
+                )
             MainGrad(name, weight, owner)
             _owners[id(owner)] = owner
             note[:] = id(owner), weight.storage_offset() - owner.storage_offset(), *weight.shape, *weight.stride()
@@ -118,4 +120,6 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     layer, wanted = split(arguments)[0], arguments[-1 - len(LEAVES) : -1]
     results = zip(LEAVES, wanted, operators.fake_backward(*arguments[:-1]), strict=True)
-    return tuple(getattr(layer, name).new_empty(()) if wants and name in STACKS else each for name, wants, each in results)
+    return tuple(
+        getattr(layer, name).new_empty(()) if wants and name in STACKS else each for name, wants, each in results
+    )

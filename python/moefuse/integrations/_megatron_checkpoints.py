@@ -1,7 +1,7 @@
 """Describes stacked parameters to Megatron's distributed checkpoints as the stock experts' separate ones.
 
 There each of `experts.linear_fc1.weight` and its kin has an axis of all ranks' experts or, with
-`singleton_local_shards`, a key for each expert. Gate and up are sharded apart, so that any tensor parallelism loads them.
+`singleton_local_shards`, a key for each expert. Gate and up are sharded apart, for any tensor parallelism to load.
 """
 
 from dataclasses import dataclass
@@ -54,7 +54,9 @@ class Placement:
             # On the host: the GPU may have no room for a second copy of all experts.
             return torch.cat([part.cpu() for part in parts]).view(parameter.shape)
 
-        return ShardedTensorFactory(key, parameter, build, merge, (0, self.tp_rank * (split_axis is None), self.dp_rank))
+        return ShardedTensorFactory(
+            key, parameter, build, merge, (0, self.tp_rank * (split_axis is None), self.dp_rank)
+        )
 
     def no_state(self, key: str, expert: int) -> ShardedObject:
         """The `_extra_state` that the stock linear layers look for."""

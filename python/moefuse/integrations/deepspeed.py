@@ -69,7 +69,9 @@ def fuse_experts(model: torch.nn.Module, *, precision: str | None = None) -> Non
             "the model has no GroupedExperts: call fuse_experts on the engine that deepspeed.initialize returns. "
             "Without AutoEP, a Transformers model needs only experts_implementation='moefuse'"
         )
-    if any(getattr(each, "overlap_weight_grad", False) or getattr(each, "dw_staging", None) for each in model.modules()):
+    if any(
+        getattr(each, "overlap_weight_grad", False) or getattr(each, "dw_staging", None) for each in model.modules()
+    ):
         raise ValueError(_OWN_WGRAD)
     for module in found:
         if type(module) not in (ep_experts.GroupedExperts, GroupedExperts) or "forward" in vars(module):
@@ -83,4 +85,6 @@ def fuse_experts(model: torch.nn.Module, *, precision: str | None = None) -> Non
 
 def _require_stock_products(module: Any) -> None:
     if module.grouped_mm_fn is not None or type(module.grouped_mm) is not ep_experts._AcceleratorGroupedGemm:
-        raise ValueError("the experts' grouped GEMM has been replaced, as for quantisation: use precision='fp8' instead")
+        raise ValueError(
+            "the experts' grouped GEMM has been replaced, as for quantisation: use precision='fp8' instead"
+        )

@@ -115,7 +115,9 @@ class FusedExperts(MegatronModule):
             ours, theirs, gated = f"{prefix}{name}", f"{prefix}experts.{name}", stack.halves == 2
             state[f"{ours}.weight"] = place.stack(f"{theirs}.weight", stack.weight, stack.split_axis, gated)
             if stack.bias is not None:
-                state[f"{ours}.bias"] = place.stack(f"{theirs}.bias", stack.bias, None if stack.split_axis else 0, gated)
+                state[f"{ours}.bias"] = place.stack(
+                    f"{theirs}.bias", stack.bias, None if stack.split_axis else 0, gated
+                )
             for expert in place.experts:
                 state[f"{ours}._extra_state{expert}"] = place.no_state(f"{theirs}._extra_state", expert)
         return state

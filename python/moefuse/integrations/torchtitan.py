@@ -37,10 +37,12 @@ class FusedRoutedExperts(RoutedExperts):
         for linear in self.w13, self.w2:
             if _stock_name(linear) not in _LINEARS:
                 raise ValueError(
-                    f"moefuse cannot stand in for {type(linear).__name__}: leave the routed experts out of torchtitan's "
+                    f"moefuse cannot stand in for {type(linear).__name__}: leave the experts out of torchtitan's "
                     "quantisation and LoRA, or drop the override. For FP8, give the override precision='fp8'"
                 )
-        self._takes_tokens = self.output_postprocess is None and _stock_name(self.token_dispatcher) in _SORTING_DISPATCHERS
+        self._takes_tokens = (
+            self.output_postprocess is None and _stock_name(self.token_dispatcher) in _SORTING_DISPATCHERS
+        )
 
     # torchtitan's sharding plans know the arguments by these names.
     def forward(
