@@ -44,11 +44,40 @@ def test_every_contender_is_right_and_timed(run, suite, cases):
             assert record.get("ms", 0) > 0 or (name in ("transformers", "liger", "sonic") and record["skipped"])
 
 
+@pytest.mark.parametrize("suite", ["fp8", "fp8_rows"])
+def test_the_fp8_suites(run, suite):
+    status, results = run(suite)
+    assert status == 0
+    for records in results.values():
+        assert 0 < records["bf16"]["error"] < 1e-2 < records["fp8"]["error"] == records["fp8-cached"]["error"] < 0.1
+        assert all(record.get("speed", 0) > 0 or record["skipped"] == "needs a GPU" for record in records.values())
+
+
+def test_the_layer_on_padded_groups_is_right(module):
+    training = module("training").Training(module("workload").TOY, torch.device("cpu"))
+
+    def product(rows, weights, ends):
+        assert not (ends % 16).any() and ends[-1] == len(rows)
+        return torch.nn.functional.grouped_mm(rows, weights, offs=ends)
+
+    entry = training.entry(lambda: module("scaled").moe_experts(product, **training.inputs.tensors()), torch.bfloat16)
+    assert 0 < entry.figures["error"] < 1e-2
+
+
+def test_every_form_is_right_and_timed(run):
+    status, results = run("forms")
+    assert status == 0 and len(results["toy"]) == 5
+    assert all(
+        record["speed"] > 0 and (name == "bmm" or record["error"] > 0) for name, record in results["toy"].items()
+    )
+
+
 def test_the_exchange_is_right_on_the_stand_in_link(run):
     status, results = run("exchange")
     assert status == 0
-    for record in results["toy"].values():
-        assert 0 < record["error"] < 2e-2 and record["ms"] > 0
+    for name, record in results["toy"].items():
+        assert 0 < record["error"] < (0.1 if "fp8" in name else 2e-2) and record["ms"] > 0
+    assert results["toy"]["fp8"]["link_ms"] < results["toy"]["fp8-wide-x"]["link_ms"]
     assert results["toy"]["moefuse"]["link_ms"] == pytest.approx(results["toy"]["one-part"]["link_ms"])
     assert "hidden" in results["toy"]["moefuse"]
 
@@ -111,6 +140,20 @@ def test_runs_are_kept_apart_and_reported_with_a_chart(module, run, tmp_path, ca
     for records in runs:
         assert f"| toy | 1.000 | {records['moefuse']['speed']:.3f} |" in report
     assert "moefuse" in (tmp_path / "chart.svg").read_text()
+
+
+def test_one_chart_has_bf16_and_fp8_beside_the_peers(module):
+    pytest.importorskip("matplotlib")
+
+    def document(suite, device="H100", **speeds):
+        contenders = {name: {"speed": speed} for name, speed in {"bmm": 1, **speeds}.items()}
+        return {"suite": suite, "device": device, "results": [{"case": "toy", "contenders": contenders}]}
+
+    layer, fp8 = document("layer", moefuse=0.9, compiled=0.7), document("fp8", bf16=0.8, fp8=1.2, deepgemm=1.5)
+    _, speeds = module("chart").chosen([fp8, layer, document("router", moefuse=9)])
+    assert speeds == {"moefuse bf16": {"toy": 0.9}, "compiled": {"toy": 0.7}, "moefuse FP8": {"toy": 1.2}}
+    with pytest.raises(ValueError, match="H100 and H200"):
+        module("chart").chosen([layer, document("fp8", "H200", fp8=1.2)])
 
 
 @pytest.mark.parametrize(
@@ -187,3 +230,13 @@ def test_every_mode_of_the_finalising_product_is_right_and_timed(run):
     assert len(results) == 7
     assert all(records["moefuse"]["speed"] > 0 and records["moefuse"]["share"] > 0 for records in results.values())
     assert results["w8a8/24"]["_int_mm"]["ms"] > 0
+
+
+@pytest.mark.parametrize(("case", "package"), [("torchtitan", "torchtitan"), ("megatron", "megatron.core")])
+def test_the_trainers_suite(run, case, package):
+    pytest.importorskip(package)
+    status, results = run("trainers", "--cases", case)
+    assert status == 0
+    for records in results.values():
+        assert 0 < records["moefuse"]["error"] < 2e-2 < records["moefuse-fp8"]["error"] < 0.1
+        assert records["stock"]["error"] < 2e-2 and records["moefuse"]["speed"] > 0

@@ -71,8 +71,8 @@ for _ in range(3):
     grouped_case("cuda", "ragged_m", torch.float32, k=9, n=9).forward()
 """
     done = run_python(program, "1")
-    assert "portable kernels, forced" in done.stdout
     assert [part.count("slower") for part in done.stderr.split("now odd widths")] == [0, 1], done.stderr
+    assert "portable kernels, without FP8" in done.stdout
 
 
 @on_tensor_cores
