@@ -22,6 +22,13 @@ from moefuse.integrations.deepspeed import fuse_experts
 E, H, INNER, COUNTS = 4, 64, 32, [20, 0, 5, 39]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def ranks_that_serve_no_other_file(worlds):
+    """ZeRO-3 replaces `F.linear` for the rest of its process's life."""
+    yield
+    worlds["2_cpu"].stop()
+
+
 def experts(device, dtype=torch.float32, **options):
     module = GroupedExperts(H, INNER, E, use_grouped_mm=False, activation_alpha=1.3, activation_limit=1.0, **options)
     for parameter in module.parameters():
