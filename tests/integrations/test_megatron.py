@@ -215,7 +215,11 @@ def test_distributed_checkpoints_open_both_ways(device, first, second, singleton
     def save(layer, name):
         (tmp_path / name).mkdir(exist_ok=True)
         # It writes from child processes, which a daemon may not have.
-        with mock.patch.dict(multiprocessing.current_process()._config, daemon=False):
+        with (
+            mock.patch.dict(multiprocessing.current_process()._config, daemon=False),
+            # A plain queue serves them. A manager's would outlive the rank.
+            mock.patch("multiprocessing.context.BaseContext.Manager", return_value=multiprocessing),
+        ):
             dist_checkpointing.save(sharded(layer), tmp_path / name)
 
     def load(fused, name, sizes):
