@@ -64,7 +64,7 @@ int main(int count, char** words) {
         /*up*/ kNone, kNone, kNone, kNone, kFloats,  //
         down, /*quantised*/ kNone, kNone, kNone, kFloats, /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,
         kSwiglu, /*interleaved*/ false, /*limit*/ kNone, /*alpha*/ 1.0, /*scale_inputs*/ false, /*fp8*/ false,
-        /*autocast*/ kNone, more...);
+        /*tf32*/ false, /*autocast*/ kNone, more...);
   };
   const auto kept = call_layer("moefuse::_experts", 5, ids, /*shared*/ kNone, /*shared_weight*/ 1.0, /*keep_h*/ true,
                                /*deterministic*/ false);

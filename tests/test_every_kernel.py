@@ -56,13 +56,6 @@ def test_the_layer_with_odd_widths(cuda, dtype, k):
     experts_case(cuda, dtype, sizes=[24], k=k, hidden=9, inner=5, extras=True).check(floor=1.0)
 
 
-@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
-@pytest.mark.parametrize("k", [2, 5])
-def test_a_combine_beside_a_product(cuda, force, dtype, k):
-    force(tickets=1)
-    experts_case(cuda, dtype, sizes=[24], k=k, hidden=24, inner=16).check(train=["x", "down"], floor=1.0)
-
-
 @pytest.mark.parametrize("extras", [False, True])
 def test_the_steps_around_pytorchs_products(cuda, force, extras):
     force(torch_products=1)

@@ -6,10 +6,6 @@
 
 struct CUstream_st;
 
-namespace moefuse {
-struct Combine;
-}
-
 namespace moefuse::cuda {
 
 constexpr int kLeastSharedBytes = 99 * 1024;  // that a supported GPU gives a CTA
@@ -52,9 +48,6 @@ class Context {
   // Why a product took a slower kernel than this GPU's best, if one did, for the caller to tell the user.
   void note_slow_path(const char* reason) { slow_path_ = reason; }
   const char* slow_path() const { return slow_path_; }
-
-  // A step that may run beside the next product, which is independent of it. Whoever launches it clears this.
-  const Combine* aside = nullptr;
 
  private:
   int device_;

@@ -28,7 +28,6 @@ struct Shape {
   dim3 grid;
   dim3 threads;
   int shared_bytes = 0;  // dynamic; `launch` reserves it
-  unsigned cluster = 1;  // CTAs, on Hopper, for a kernel that does not say so itself
 };
 
 // From Hopper on, a kernel may start while the one before it ends. Each must call `await_inputs` before it touches
@@ -36,19 +35,16 @@ struct Shape {
 template <class... Parameters, class... Arguments>
 void launch(Context& context, Shape shape, void (*kernel)(Parameters...), const Arguments&... arguments) {
   if (shape.shared_bytes > 0) context.reserve_shared(reinterpret_cast<const void*>(kernel), shape.shared_bytes);
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {shape.cluster, 1, 1};
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = shape.grid;
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream();
-  config.attrs = attributes;
-  config.numAttrs =
-      context.gpu().is_tuned() ? 1 + (shape.cluster > 1) : 0;  // Code built for an older GPU does not wait.
+  config.attrs = &overlap;
+  config.numAttrs = context.gpu().is_tuned();  // Code built for an older GPU does not wait.
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 

@@ -34,9 +34,6 @@ void run(Context& context, const TransposeCodes& transpose);
 
 void run(Context& context, const Sort& sort);
 void run(Context& context, const Combine& combine);
-// Runs it on a few of a Hopper GPU's multiprocessors, which `next` will do without. Returns false if that would not
-// pay.
-bool try_run_aside(Context& context, const Combine& combine, const Problem& next);
 void run(Context& context, const SortWeights& sort);
 void run(Context& context, const SortRows& sort);
 void run(Context& context, const WeightGrad& grad);

@@ -3,8 +3,6 @@
 
 #include <torch/csrc/stable/accelerator.h>
 
-#include <utility>
-
 #include "cpu/steps.h"
 #include "cuda/steps.h"
 #include "ops/check.h"
@@ -30,15 +28,6 @@ class Device {
     }
 #endif
     cpu::run(step...);
-  }
-
-  // Runs the combine, which is bound by memory, and `products`, which are not and have nothing to do with it. Where the
-  // device can, they run side by side.
-  template <class Products>
-  void run_beside(const Combine& combine, Products products) {
-    if (context_) context_->aside = &combine;
-    products();
-    if (!context_ || std::exchange(context_->aside, nullptr)) run(combine);
   }
 
   // For a step that the CPU does not have.

@@ -1,4 +1,6 @@
-"""Says which kernels a layer gets, without running it. It follows csrc/cuda/product.cu, packed.cu and fp8.cu."""
+"""Says which kernels a layer gets, without running it. It follows csrc/cuda/product.cu, packed.cu and fp8.cu,
+and csrc/ops/layer/torch_products.cpp.
+"""
 
 import torch
 
@@ -6,7 +8,7 @@ from moefuse._layer.padding import MULTIPLE
 from moefuse._library import native
 from moefuse.formats import PackedWeights
 
-HOPPER, PORTABLE, PLAIN, CPU, NONE = "Hopper", "portable", "plain", "CPU", "none"
+HOPPER, PORTABLE, PYTORCH, PLAIN, CPU, NONE = "Hopper", "portable", "PyTorch", "plain", "CPU", "none"
 
 
 def kernels_on(device: torch.device) -> tuple[str, list[str]]:
@@ -17,10 +19,12 @@ def kernels_on(device: torch.device) -> tuple[str, list[str]]:
         return NONE, [f"the weights are on the {device.type} device"]
     if not native().cuda_architectures:
         return NONE, ["this build has no CUDA kernels"]
-    if torch.cuda.get_device_capability(device) != (9, 0):
+    if (major := torch.cuda.get_device_capability(device)[0]) not in (9, 10):
         return PORTABLE, []
     if native().portable_is_forced():
         return PORTABLE, ["MOEFUSE_PORTABLE forces the portable kernels"]
+    if major == 10:
+        return PYTORCH, []
     if "9.0a" not in native().cuda_architectures:
         return PORTABLE, ["this build has no Hopper kernels: reinstall with 9.0 in TORCH_CUDA_ARCH_LIST"]
     return HOPPER, []
@@ -31,12 +35,14 @@ def kernels_for(down: torch.Tensor, hidden: int, inner: int, dtype: torch.dtype,
     kernels, reasons = kernels_on(down.device)
     if fp8 and (hidden % 16 or inner % 16):
         return NONE, ["precision='fp8' needs widths that are multiples of 16"]
-    if kernels not in (HOPPER, PORTABLE):
+    if kernels not in (HOPPER, PORTABLE, PYTORCH):
         return kernels, reasons
     if fp8:
         return (HOPPER, []) if kernels == HOPPER else (NONE, [*reasons, "precision='fp8' needs the Hopper kernels"])
     if dtype.itemsize != 2:
-        return PLAIN, ["the tensor cores need bfloat16 or float16: cast the model, or use autocast"]
+        kernels, reasons = PORTABLE, ["fp32 is several times slower than bfloat16: cast the model, or use autocast"]
+    if kernels == PYTORCH and (dtype != torch.bfloat16 or isinstance(down, PackedWeights) or len(down) >= 1024):
+        kernels, reasons = PORTABLE, ["PyTorch's grouped GEMM needs bfloat16 weights, and fewer than 1024 experts"]
     if hidden % MULTIPLE or inner % MULTIPLE:
         if isinstance(down, PackedWeights):
             return PLAIN, [f"the tensor cores need widths that are multiples of {MULTIPLE}"]

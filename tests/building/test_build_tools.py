@@ -121,4 +121,4 @@ def test_the_layers_files_need_no_others(toolkit):
         return set(re.findall(r" [A-Za-z] (.*moefuse::.*)", listing))
 
     missing = symbols("--undefined-only") - symbols("--defined-only")
-    assert missing and not {name for name in missing if not re.search("[Qq]uantized|Finalize", name)}
+    assert missing and not {name for name in missing if not re.search("[Qq]uantize|Finalize", name)}

@@ -134,7 +134,7 @@ sys.exit(main())
 def test_ranks_in_a_plain_clone_build_once_even_after_a_killed_build(cache, tmp_path):
     for part in "python", "csrc":
         shutil.copytree(ROOT / part, tmp_path / part, ignore=shutil.ignore_patterns("*.so"))
-    for operators in "block_", "finalize", "grouped", "quantiz", "softmax":  # scripts/routes.py builds these too.
+    for operators in "block_", "finalize", "grouped", "softmax":  # scripts/routes.py builds these too.
         for file in tmp_path.glob(f"csrc/ops/**/{operators}*.cpp"):
             file.unlink()
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "python"), "TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")}

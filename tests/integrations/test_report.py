@@ -52,7 +52,7 @@ def test_the_kernel_follows_the_type_and_the_widths(cuda):
         return moefuse.report(moefuse.nn.Experts(4, hidden, 64, device=cuda, dtype=dtype))[0]
 
     assert row(64, torch.bfloat16).kernel == ("Hopper" if has_hopper_kernels() else "portable")
-    assert row(64, torch.float32).kernel == "plain" and "bfloat16" in row(64, torch.float32).reasons[0]
+    assert row(64, torch.float32).kernel == "portable" and "bfloat16" in row(64, torch.float32).reasons[0]
     assert "pad" in row(60, torch.bfloat16).reasons[-1]
 
 

@@ -127,13 +127,3 @@ def test_a_green_context_stays_current(cuda):
     got = case.forward()
     context.pop_context()
     assert torch.equal(got, want)
-
-
-@pytest.mark.parametrize("k", [2, 6])
-def test_the_combine_that_runs_beside_a_wgrad_gives_the_same_bits(cuda, force, k):
-    case = experts_case(cuda, tokens=4000, experts=40, k=k, hidden=1024, inner=512)
-    force(tickets=0)
-    alone = case.run()
-    force()
-    for _ in range(5):
-        assert [name for name, got in case.run().items() if not torch.equal(got, alone[name])] == []

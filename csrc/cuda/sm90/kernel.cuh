@@ -67,12 +67,11 @@ __global__ __launch_bounds__(kThreads, 1)
   Shared& shared = memory[0];
   const auto start = [&](int warp) {
     if (warp == 2 && params.warm_bytes) warm_up(params);
-    if (!params.has_company && (warp > 0 || !params.starts_early)) await_inputs();
+    if (warp > 0 || !params.starts_early) await_inputs();
   };
   const auto produce = [&](int warp) {
     if (warp == 1) {
       load_tiles<Loop::kFeed, Loop::kA, Loop::kB>(shared, params);
-      if (params.has_company) await_inputs();  // The next kernel waits only for this one.
     } else if (params.product.gather.index) {
       gather_rows<Loop::kA>(shared, params, warp - 2);
     }

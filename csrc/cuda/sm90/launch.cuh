@@ -11,11 +11,7 @@ namespace moefuse::cuda::sm90 {
 template <class Loop, bool kTransposes = false, class AnyProduct, class Epilogue>
 void launch_loop(Context& context, const AnyProduct& product, const Epilogue& epilogue,
                  const typename Loop::Arguments& arguments = {}) {
-  Launch prepared = prepare(context, product, DrainFor<Loop, Epilogue, kTransposes>::kWidest);
-  Params& params = prepared.params;
-  // With tickets, the clusters that find no room at first cost nothing.
-  params.has_company = context.aside && params.tickets && try_run_aside(context, *context.aside, params.product);
-  if (params.has_company) context.aside = nullptr;
+  const Launch prepared = prepare(context, product, DrainFor<Loop, Epilogue, kTransposes>::kWidest);
   launch(context, prepared.shape, grouped_gemm<Loop, Epilogue, kTransposes>, prepared.params, arguments, epilogue);
 }
 

@@ -27,7 +27,6 @@ struct Params {
   bool loads;         // false if the operands are empty, and have no maps
   bool streams_b;     // B is read once, and should not push anything out of L2
   bool starts_early;  // the first tiles can be found while the previous kernel runs
-  bool has_company;   // the previous kernel runs beside this one, and has already waited for its inputs
   int warm_bytes;     // of B, for each CTA to prefetch on the product's forecast
   int* tickets;       // a counter, if tiles go to whichever cluster is free
   int code_bits;      // of B, if it is packed

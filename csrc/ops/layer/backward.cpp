@@ -68,16 +68,10 @@ class Backward {
     }
     if (wanted_.down) {
       Input act = {*weighted_act};
-      down_wgrad_.emplace(rows_, dy, act.values, panels_.cast_for_wgrad(dy, act));
-      // It can wait, to hide the combine of dx. But not if that keeps a copy of dout for each slot.
-      if (!wanted_.x || layer_.offs || rows_.by_torch || down_wgrad_->is_fp8()) finish_down();
+      const Wgrad wgrad(rows_, dy, act.values, panels_.cast_for_wgrad(dy, act));
+      gradients_.down = wgrad.into(*down.w.data, arguments_.down_main_grad, false);
     }
     return dh;
-  }
-
-  void finish_down() {
-    if (down_wgrad_) gradients_.down = down_wgrad_->into(*layer_.down.w.data, arguments_.down_main_grad, false);
-    down_wgrad_.reset();
   }
 
   void through_gate_up(Input dh) {
@@ -123,8 +117,7 @@ class Backward {
     } else {
       const OptionalTensor weights = layer_.scale_inputs ? as_dense(layer_.expert_weights) : std::nullopt;
       gradients_.x = empty_like(layer_.x);
-      rows_.device.run_beside({*rows_.plan, layer_.width, floats(d_rows), floats(gradients_.x), floats(weights)},
-                              [&] { finish_down(); });
+      rows_.device.run(Combine{*rows_.plan, layer_.width, floats(d_rows), floats(gradients_.x), floats(weights)});
     }
   }
 
@@ -163,7 +156,6 @@ class Backward {
   const Rows rows_;
   const Tensor weights_;
   Fp8Panels panels_;
-  std::optional<Wgrad> down_wgrad_;
   Leaves<OptionalTensor> gradients_;
 };
 

@@ -38,14 +38,12 @@ class Wgrad {
     return into(leaf, main_grad, flipped, 0, slots_.size(1));
   }
 
-  bool is_fp8() const { return fp8_.has_value(); }
-
  private:
   Tensor by_torch(const Tensor& leaf, bool flipped, const Tensor& slots) const;
 
   const Rows& rows_;
-  Input tokens_;
-  Tensor slots_;
+  const Input& tokens_;
+  const Tensor& slots_;
   std::optional<Fp8Wgrad> fp8_;
 };
 
