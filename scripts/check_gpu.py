@@ -20,7 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LIBRARY = ROOT / "python" / "moefuse" / "libmoefuse.so"
 
-PORTABLE = {"MOEFUSE_PORTABLE": "1"}
+PORTABLE = {"MOEFUSE_PORTABLE": "geforce"}
 # The caching allocator would hide the ends of tensors, and which of their bytes have been written.
 UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 OUR_KERNELS = ["--kernel-name", "kns=moefuse"]

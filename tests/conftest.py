@@ -8,10 +8,13 @@ from contextlib import contextmanager
 import hypothesis
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
 
 from moefuse import _native
 from ranks import world, worlds  # noqa: F401 (fixtures)
 
+# Hypothesis would also draw constants from whichever of our modules happen to be imported, which no seed pins down.
+providers._get_local_constants = providers.Constants
 hypothesis.settings.register_profile(
     "quick",
     max_examples=20,

@@ -36,11 +36,11 @@ GROUPS = {"sizes": [3, 0, 21], "spare": 0}
 DEEP = 584  # more blocks than any pipeline has stages
 
 
-@pytest.fixture(params=[*product(["tuned", "portable"], HALF_TYPES), ("portable", torch.float32)], ids=str)
+@pytest.fixture(params=[*product(["tuned", "portable", "geforce"], HALF_TYPES), ("geforce", torch.float32)], ids=str)
 def path_type(request, force):
     """Each type on each path that takes it."""
     path, dtype = request.param
-    force(portable=path == "portable")
+    force(portable=path != "tuned", geforce=path == "geforce")
     return dtype
 
 

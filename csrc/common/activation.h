@@ -55,6 +55,7 @@ struct Unit {
 };
 
 // By far the commonest activation, spared the options of the general form below.
+template <bool kInterleaved>
 struct PlainSwiglu {
   static constexpr bool kGated = true;
 

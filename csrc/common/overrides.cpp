@@ -1,17 +1,20 @@
 #include "common/overrides.h"
 
 #include <cstdlib>
-#include <string_view>
+#include <string>
 
 namespace moefuse {
+namespace {
 
-bool portable_by_default() {
-  static const bool is_set = [] {
-    const char* value = std::getenv("MOEFUSE_PORTABLE");
-    return value && *value && std::string_view(value) != "0";
-  }();
-  return is_set;
+const std::string& setting() {
+  static const std::string text = std::getenv("MOEFUSE_PORTABLE") ?: "";
+  return text;
 }
+
+}  // namespace
+
+bool portable_by_default() { return !setting().empty() && setting() != "0"; }
+bool geforce_by_default() { return setting() == "geforce"; }
 
 Overrides& overrides() {
   static Overrides instance;

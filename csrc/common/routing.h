@@ -14,14 +14,16 @@ namespace moefuse {
 struct Order {
   int experts, rows;
   Indices ends;
-  // Both are absent for rows that came sorted: each is its own slot and token.
+  // These are absent for rows that came sorted: each is its own slot and token.
   const int32_t* slots = nullptr;
   Gather tokens = {};
+  const int32_t* rows_of_slots = nullptr;
 
   MOEFUSE_INLINE bool is_grouped(int64_t row) const { return experts > 0 && row < ends[experts - 1]; }
 
-  // These two give -1 if there is none.
+  // These give -1 if there is none.
   MOEFUSE_INLINE int slot_of(int row) const { return gathered({slots, rows}, row); }
+  MOEFUSE_INLINE int row_of(int slot) const { return gathered({rows_of_slots, rows}, slot); }
   MOEFUSE_INLINE int token_of(int row) const { return gathered(tokens, row); }
 
   // The expert whose group holds `row`, or `experts` if none does.
@@ -52,7 +54,7 @@ struct Plan {
   MOEFUSE_INLINE int32_t* token_of_row() const { return slot_of_row() + slots(); }
   MOEFUSE_INLINE int32_t* row_of_slot() const { return token_of_row() + slots(); }  // -1 if skipped
 
-  Order order() const { return {experts, slots(), {ends()}, slot_of_row(), {token_of_row(), tokens}}; }
+  Order order() const { return {experts, slots(), {ends()}, slot_of_row(), {token_of_row(), tokens}, row_of_slot()}; }
 };
 
 // Fills a plan by a stable counting sort.

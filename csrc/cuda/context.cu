@@ -51,9 +51,8 @@ Context::Context(int device, CUstream_st* stream, Allocate allocate)
     throw std::runtime_error("moefuse needs a GPU of architecture 8.0 or newer, but cuda:" + std::to_string(device) +
                              " is older: use another GPU, or the CPU");
   }
-  if (overrides().portable)
-    gpu_ = {gpu_.multiprocessors, 86,
-            overrides().lab ? gpu_.shared_bytes : std::min(gpu_.shared_bytes, kLeastSharedBytes)};
+  if (overrides().portable) gpu_.capability = 86;
+  if (overrides().geforce) gpu_.shared_bytes = std::min(gpu_.shared_bytes, kLeastSharedBytes);
   // A new thread, autograd's for one, has no driver context until something binds it, and tensor maps need one.
   // One that is current must stay, since it may be a green context.
   if (!has_driver_context()) check(cudaSetDevice(device), "selecting the GPU");

@@ -10,7 +10,7 @@ namespace moefuse::cuda {
 
 constexpr int kLeastSharedBytes = 99 * 1024;  // that a supported GPU gives a CTA
 
-// What the kernels may count on. Where the portable ones are forced, that is no more than a GeForce card has.
+// What the kernels may count on. `Overrides` can make that less than the GPU has.
 struct Gpu {
   int multiprocessors;
   int capability;    // 90 for 9.0

@@ -14,7 +14,7 @@ using Word =
                        std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>;
 
 template <class T, int kBits, int V>
-__global__ __launch_bounds__(kWarps* kWarp) void decode_rows(const __grid_constant__ Decode decode) {
+__global__ __launch_bounds__(kWarps* kWarp) void decode_rows(const __grid_constant__ Decode decode, int column_shift) {
   using Codes = Word<V * kBits / 8>;
   __shared__ float book[16];
   const PackedMatrices& w = decode.w;
@@ -34,7 +34,7 @@ __global__ __launch_bounds__(kWarps* kWarp) void decode_rows(const __grid_consta
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const unsigned column = min(first + i * kWarp * V, w.columns - V);
-      const int64_t block = first_block + column / w.block_columns;
+      const int64_t block = first_block + (column_shift >= 0 ? column >> column_shift : column / w.block_columns);
       codes[i] = line[column / V], scales[i] = w.scale_of(block) * outer, zeros[i] = w.zero_of(block);
     }
 #pragma unroll
@@ -62,7 +62,7 @@ void run(Context& context, const Decode& decode) {
     launch(context, {dim3(ceil_div(w.rows, kWarps), decode.window.count), kWarps * kWarp},
            w.bits == 4 ? (aligned ? decode_rows<T, 4, 8> : decode_rows<T, 4, 2>)
                        : (aligned ? decode_rows<T, 8, 8> : decode_rows<T, 8, 1>),
-           decode);
+           decode, w.column_shift());
   });
 }
 

@@ -7,8 +7,8 @@ namespace {
 
 using T = BFloat16;
 
-constexpr int kThreads = 256, kPack = 8, kSlabLanes = kSlab / kPack;
-constexpr int kCtasEach = 4;  // on a multiprocessor
+constexpr int kThreads = 128, kPack = 8, kSlabLanes = kSlab / kPack;
+constexpr int kCtasEach = 7;  // on a multiprocessor
 
 __global__ void copy_ends(const CopyEnds copy) {
   await_inputs();

@@ -7,12 +7,6 @@ namespace moefuse::cuda {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-__device__ __forceinline__ int dynamic_shared_bytes() {
-  int bytes;
-  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
-  return bytes;
-}
-
 // Starts a 16-byte copy to shared memory, of zeros unless `real`. Only then is `from` read.
 __device__ __forceinline__ void copy_chunk(uint32_t to, const void* from, bool real) {
   asm volatile(
@@ -21,7 +15,14 @@ __device__ __forceinline__ void copy_chunk(uint32_t to, const void* from, bool r
       : "memory");
 }
 
-// The same, of `bytes` from 0 to 16 and then zeros.
+// The same for four bytes.
+__device__ __forceinline__ void copy_word(uint32_t to, const void* from, bool real) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p; }" ::"r"(to),
+               "l"(from), "r"(int{real})
+               : "memory");
+}
+
+// A 16-byte copy of `bytes` from 0 to 16 and then zeros.
 __device__ __forceinline__ void copy_chunk_start(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
@@ -38,6 +39,15 @@ __device__ __forceinline__ void copy_chunk_if(bool condition, uint32_t to, const
                  "l"(from), "r"(int{condition}), "n"(sizeof(Packed))
                  : "memory");
   }
+}
+
+// From Hopper on, has L2 fetch these bytes, with both ends rounded down to whole chunks.
+__device__ __forceinline__ void prefetch_chunks([[maybe_unused]] const void* first, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  const uintptr_t address = reinterpret_cast<uintptr_t>(first);
+  const int size = (address % 16 + bytes) / 16 * 16;
+  if (size > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address / 16 * 16), "r"(size));
+#endif
 }
 
 // Makes one batch of the copies that this thread has started since the last.

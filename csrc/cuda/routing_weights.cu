@@ -13,17 +13,19 @@ __global__ __launch_bounds__(kThreads) void sort_weights(const SortWeights sort)
   if (row < sort.order.rows) sort.move<float>(row);
 }
 
-// kLanes threads share a row: one is enough for the slab sums, while the other term reads a whole row of a token.
+// kLanes threads share a slot: one is enough for the slab sums, while the other term reads a whole row of a token.
 template <class T, int V, int kLanes>
 __global__ __launch_bounds__(kThreads) void weight_grad(const WeightGrad grad) {
   await_inputs();
   const Order& order = grad.order;
-  const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanes;
+  const int64_t turn = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanes;
   const int lane = threadIdx.x % kLanes;
-  if (row >= order.rows) return;
+  if (turn >= order.rows) return;
+  // The slab sums lie in the order of the rows. In that of the slots, a token comes from memory once.
+  const int row = kLanes > 1 ? order.row_of(turn) : turn, slot = kLanes > 1 ? turn : order.slot_of(turn);
 
   float sum = 0;
-  if (order.is_grouped(row)) {
+  if (row >= 0 && order.is_grouped(row)) {
 #pragma unroll 8
     for (int slab = lane; slab < grad.slabs; slab += kLanes) {
       sum += static_cast<const float*>(grad.slab_sums)[int64_t{slab} * order.rows + row];
@@ -43,7 +45,7 @@ __global__ __launch_bounds__(kThreads) void weight_grad(const WeightGrad grad) {
       sum = sum_lanes<kLanes>(sum);
     }
   }
-  if (const int slot = order.slot_of(row); lane == 0 && slot >= 0) grad.out.set(slot, sum);
+  if (lane == 0 && slot >= 0) grad.out.set(slot, sum);
 }
 
 Shape threads_for(int64_t count) { return {dim3(ceil_div(count, kThreads)), kThreads}; }

@@ -9,10 +9,7 @@ constexpr int kWarps = 8;
 constexpr int kBatch = 4;  // loads in flight for each lane
 
 template <class T, int V>
-__global__ __launch_bounds__(kWarps* kWarp) void sort_rows(const SortRows sort) {
-  await_inputs();
-  const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarp;
-  if (row >= sort.order.rows) return;
+__device__ __forceinline__ void copy_row(const SortRows& sort, int64_t row) {
   const int token = sort.order.is_grouped(row) ? sort.order.token_of(row) : -1;
   const auto for_each_pack = [&](auto body) {
     for (int first = lane_index() * V; first < sort.width; first += kBatch * kWarp * V) {
@@ -48,6 +45,18 @@ __global__ __launch_bounds__(kWarps* kWarp) void sort_rows(const SortRows sort) 
     for (int j = 0; j < V; ++j) values[j] = factor * pack[j];
     store(sort.out, row * sort.out_stride + column, Pack<T, V>::round(values));
   });
+}
+
+// In the order of the slots, a token's row comes from memory once.
+template <class T, int V>
+__global__ __launch_bounds__(kWarps* kWarp) void sort_rows(const SortRows sort) {
+  await_inputs();
+  const Order& order = sort.order;
+  const int64_t turn = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarp;
+  if (turn >= order.rows) return;
+  const int row = order.tokens.index ? order.row_of(turn) : turn;
+  if (row >= 0 && order.is_grouped(row)) copy_row<T, V>(sort, row);
+  if (!order.is_grouped(turn)) copy_row<T, V>(sort, turn);
 }
 
 }  // namespace

@@ -5,8 +5,8 @@
 
 namespace {
 
-void force(std::optional<bool> portable, int slabs, int tickets, int band, int window, int decoder, int fp8_wgrad,
-           int torch_products) {
+void force(std::optional<bool> portable, std::optional<bool> geforce, int slabs, int tickets, int band, int window,
+           int decoder, int fp8_wgrad, int torch_products) {
   if (slabs != 0 && slabs != 2 && slabs != 4)
     throw py::value_error("slabs must be 0, 2 or 4, but is " + std::to_string(slabs));
   if (tickets < -1 || tickets > 1)
@@ -14,6 +14,7 @@ void force(std::optional<bool> portable, int slabs, int tickets, int band, int w
   if (band < -1) throw py::value_error("band must be at least -1, but is " + std::to_string(band));
   moefuse::Overrides& overrides = moefuse::overrides();
   overrides.portable = portable.value_or(moefuse::portable_by_default());
+  overrides.geforce = geforce.value_or(portable.value_or(moefuse::geforce_by_default()));
   overrides.slabs = slabs;
   overrides.tickets = tickets;
   overrides.band = band;
@@ -27,9 +28,9 @@ void force(std::optional<bool> portable, int slabs, int tickets, int band, int w
 
 PYBIND11_MODULE(_native, module) {
   module.attr("cuda_architectures") = py::tuple(py::str(MOEFUSE_CUDA_ARCHS).attr("split")());
-  module.def("force", &force, py::arg("portable") = py::none(), py::arg("slabs") = 0, py::arg("tickets") = -1,
-             py::arg("band") = -1, py::arg("window") = 0, py::arg("decoder") = -1, py::arg("fp8_wgrad") = -1,
-             py::arg("torch_products") = -1,
+  module.def("force", &force, py::arg("portable") = py::none(), py::arg("geforce") = py::none(), py::arg("slabs") = 0,
+             py::arg("tickets") = -1, py::arg("band") = -1, py::arg("window") = 0, py::arg("decoder") = -1,
+             py::arg("fp8_wgrad") = -1, py::arg("torch_products") = -1,
              "Overrides the choice of CUDA kernel for the whole process; with no arguments, restores it.");
   module.def(
       "portable_is_forced", [] { return moefuse::overrides().portable.load(); },

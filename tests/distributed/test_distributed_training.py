@@ -1,6 +1,7 @@
 """Optimiser steps and checkpoints in each parallel layout, against a single process."""
 
 import copy
+import gc
 import functools
 
 import pytest
@@ -301,6 +302,8 @@ def test_copies_that_nothing_would_average_are_refused(device):
     fsdp(model, ignored_params={each for layer in model.layers for each in layer.experts.parameters()})
     with raises_naming("nothing averages", "2-D mesh"):
         model(torch.randn(9, HIDDEN)).sum().backward()
+    del model
+    gc.collect()  # FSDP holds that it is still in this backward pass.
 
 
 @two_ranks

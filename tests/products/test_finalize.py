@@ -31,7 +31,10 @@ def test_float_weights_in_either_storage_order(device, dtype):
 
 @given(data=st.data())
 def test_random_shapes_and_layouts(device, data):
-    data.draw(random_cases(lambda **options: finalize_case(device, out_rows=40, **options), "kn")).check(floor=1.0)
+    case = data.draw(random_cases(lambda **options: finalize_case(device, out_rows=40, **options), "kn"))
+    by_row = ["pertoken_scale", "logit"]  # Each of their gradients is a sum of n terms, which may cancel.
+    case.check(train=[name for name in case.differentiable if name not in by_row], floor=1.0)
+    case.check(train=by_row, floor=case["w"].shape[-1] ** 0.5)
 
 
 def test_gradcheck():

@@ -31,7 +31,8 @@ from support import (
 from support_compare import TOLERANCE, assert_close, assert_identical
 
 VARIANTS = {
-    "portable": {"portable": True},
+    "portable": {"portable": True, "geforce": False},
+    "geforce": {"portable": True},
     "narrow_fixed": {"slabs": 2, "tickets": 0},
     "narrow_first_come": {"slabs": 2, "tickets": 1},
     "wide_fixed": {"slabs": 4, "tickets": 0},
@@ -220,14 +221,15 @@ for dtype in HALF_TYPES:
     for layout in LAYOUTS.values():
         for case in [experts_case("cuda", dtype), *(grouped_case("cuda", form, dtype) for form in FORMS)]:
             case.map(layout).run()
-print("now in fp32", file=sys.stderr, flush=True)
+experts_case("cuda", torch.float32).run()
+print("now odd widths", file=sys.stderr, flush=True)
 for _ in range(3):
-    experts_case("cuda", torch.float32).run()
+    grouped_case("cuda", "ragged_m", k=9, n=9).forward()
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MOEFUSE_PORTABLE": "0"}
     done = subprocess.run([sys.executable, "-Walways", "-c", program], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert [part.count("portable kernel") for part in done.stderr.split("now in fp32")] == [0, 1], done.stderr
+    assert [part.count("portable kernel") for part in done.stderr.split("now odd widths")] == [0, 1], done.stderr
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)

@@ -24,9 +24,9 @@ layouts = pytest.mark.parametrize("swapped", [["grad"], ["mat_a"], ["mat_b"], ["
 on_tensor_cores = pytest.mark.filterwarnings("error:moefuse is using its slower")
 
 
-@pytest.fixture
-def high_tiles(force):
-    force(portable=True, slabs=4)
+@pytest.fixture(params=[False, True], ids=["roomy", "lean"])
+def high_tiles(request, force):
+    force(portable=True, geforce=request.param, slabs=4)
 
 
 @pytest.fixture(params=[2, 4], ids=["low", "high"])

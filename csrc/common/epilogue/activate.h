@@ -49,10 +49,10 @@ struct Activate {
         const int h_row = visit.rows * hidden.width();
 
         Pack<T, V> gate = values(alternates ? 2 * visit.offset : visit.offset + slab * kSlab), up{};
-        store_if(keeps, shifted(cursor.h, h_row + hidden.column<V>(unit, 0)), gate);
+        store_if(keeps, shifted(cursor.h, h_row + hidden.column<V>(alternates, unit, 0)), gate);
         if constexpr (kGated) {
           up = values(alternates ? 2 * visit.offset + V : visit.offset + kSlab);
-          store_if(keeps, shifted(cursor.h, h_row + hidden.column<V>(unit, 1)), up);
+          store_if(keeps, shifted(cursor.h, h_row + hidden.column<V>(alternates, unit, 1)), up);
         }
         separate(alternates, gate, up);
 

@@ -54,10 +54,10 @@ struct ActivateGrad {
     MOEFUSE_INLINE Row describe(int, int row) const { return {load<Real<T>, 1>(this->args.row_weights, row)[0]}; }
 
     template <int V, class Function, class Copy>
-    MOEFUSE_INLINE void fetch(Function, Cursor cursor, Visit visit, int which, Copy copy) const {
+    MOEFUSE_INLINE void fetch(Function activation, Cursor cursor, Visit visit, int which, Copy copy) const {
       if (which == 1 && !Function::kGated) return;
       copy(visit.owned & (unit_of(visit) < cursor.units_left),
-           as_pack<V>(shifted(cursor.h, input_shift<V>(visit, which))));
+           as_pack<V>(shifted(cursor.h, input_shift<V>(this->args.hidden.alternates(activation), visit, which))));
     }
 
     template <class Function, int V, class Values>
@@ -86,8 +86,8 @@ struct ActivateGrad {
       const bool exists = visit.owned & (unit_of(visit) < cursor.units_left), writes_dh = exists & (args.dh != nullptr);
       store_if(exists & (args.weighted_act != nullptr),
                shifted(cursor.weighted_act, visit.rows * args.hidden.units + unit_of(visit)), Pack<T, V>::round(act));
-      store_if(writes_dh, in_dh<V>(cursor, visit, 0), gate);
-      if constexpr (Function::kGated) store_if(writes_dh, in_dh<V>(cursor, visit, 1), up);
+      store_if(writes_dh, in_dh<V>(alternates, cursor, visit, 0), gate);
+      if constexpr (Function::kGated) store_if(writes_dh, in_dh<V>(alternates, cursor, visit, 1), up);
       return exists ? sum : 0;
     }
 
@@ -102,15 +102,16 @@ struct ActivateGrad {
 
     // By way of h, which spares two registers.
     template <int V>
-    MOEFUSE_INLINE T* in_dh(Cursor cursor, Visit visit, int which) const {
+    MOEFUSE_INLINE T* in_dh(bool alternates, Cursor cursor, Visit visit, int which) const {
       const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
-      const uintptr_t in_h = address(shifted(cursor.h, input_shift<V>(visit, which)));
+      const uintptr_t in_h = address(shifted(cursor.h, input_shift<V>(alternates, visit, which)));
       return reinterpret_cast<T*>(in_h + (address(this->args.dh) - address(this->args.h)));
     }
 
     template <int V>
-    MOEFUSE_INLINE int input_shift(Visit visit, int which) const {
-      return visit.rows * this->args.hidden.width() + this->args.hidden.template column<V>(unit_of(visit), which);
+    MOEFUSE_INLINE int input_shift(bool alternates, Visit visit, int which) const {
+      return visit.rows * this->args.hidden.width() +
+             this->args.hidden.template column<V>(alternates, unit_of(visit), which);
     }
   };
 };

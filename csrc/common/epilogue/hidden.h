@@ -17,16 +17,12 @@ struct Hidden {
   int units;
   int columns;       // of h
   bool interleaved;  // gates at even columns and up values at odd ones; otherwise in halves
-  bool plain;        // plain SwiGLU in halves
+  bool plain;        // plain SwiGLU
 
   static Hidden of(const Activation<double>& activation, int units, bool interleaved) {
     const bool gated = activation.gated;
-    return {activation,
-            activation.as<float>(),
-            units,
-            gated ? 2 * units : units,
-            gated && interleaved,
-            activation.is_plain_swiglu() && !interleaved};
+    return {activation,           activation.as<float>(),      units, gated ? 2 * units : units,
+            gated && interleaved, activation.is_plain_swiglu()};
   }
 
   MOEFUSE_INLINE bool gated() const { return single.gated; }
@@ -40,7 +36,7 @@ struct Hidden {
     body(custom_activation<Real<T>>(exact, single));
 #else
     if (plain) {
-      body(PlainSwiglu{});
+      interleaved ? body(PlainSwiglu<true>{}) : body(PlainSwiglu<false>{});
     } else if constexpr (std::is_same_v<T, double>) {
       exact.choose(body);
     } else {
@@ -52,16 +48,22 @@ struct Hidden {
   // The layout, as a constant where the choice of activation settles it.
   template <class Function>
   MOEFUSE_INLINE bool alternates(Function) const {
-    return Function::kGated && !std::is_same_v<Function, PlainSwiglu> && interleaved;
+    return Function::kGated && interleaved;
+  }
+  template <bool kInterleaved>
+  MOEFUSE_INLINE bool alternates(PlainSwiglu<kInterleaved>) const {
+    return kInterleaved;
   }
 
   // Of the unit's first input in h.
-  MOEFUSE_INLINE int64_t index(int row, int unit) const { return int64_t{row} * columns + column<1>(unit, 0); }
+  MOEFUSE_INLINE int64_t index(int row, int unit) const {
+    return int64_t{row} * columns + column<1>(interleaved, unit, 0);
+  }
 
   // V units from `unit` on have their inputs in two packs, or one if ungated. This is where each starts in its row.
   template <int V>
-  MOEFUSE_INLINE int column(int unit, int which) const {
-    return interleaved ? 2 * unit + which * V : unit + which * units;
+  MOEFUSE_INLINE int column(bool alternates, int unit, int which) const {
+    return alternates ? 2 * unit + which * V : unit + which * units;
   }
 };
 

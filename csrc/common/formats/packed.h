@@ -36,6 +36,7 @@ struct PackedMatrices {
   Element element;
   int bits;
   int groups, rows, columns;
+  int line_bytes;        // of a row
   const uint8_t* codes;  // the first of two in the low half of a byte
   Codebook codebook;
 
@@ -50,9 +51,8 @@ struct PackedMatrices {
   float usual_zero;
   bool is_mxfp4;  // E2M1 in blocks of 32, with E8M0 scales and no others
 
-  MOEFUSE_INLINE int line_bytes() const { return columns / (8 / bits); }
   MOEFUSE_INLINE const uint8_t* line(int group, int row) const {
-    return codes + (int64_t{group} * rows + row) * line_bytes();
+    return codes + (int64_t{group} * rows + row) * line_bytes;
   }
 
   MOEFUSE_INLINE int part_of(int group, int row) const { return group * parts + (parts > 1 && row >= part_rows); }

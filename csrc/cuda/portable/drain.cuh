@@ -29,7 +29,8 @@ class Drain {
     Pack<Value, kPack> sources[kLookahead][std::max(Op::kSources, 1)][kThreads];  // Each thread has its own.
     typename Op::Row rows[kTileRows];
   };
-  static_assert(sizeof(Shared) <= (sizeof(Value) == 2 ? kLeanSharedBytes : kSharedBytes), "too many sources in flight");
+  static_assert(sizeof(Shared) <= (sizeof(Value) == 2 ? Lean::kSharedBytes : kSharedBytes),
+                "too many sources in flight");
   static_assert(kThreads == kTileRows, "each thread describes one row");
 
  public:

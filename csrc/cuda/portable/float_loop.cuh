@@ -15,14 +15,16 @@ struct Part {
   int64_t up_gap;
 };
 
-template <class T, int kLineBytes, int kRows>
+template <class T, class Stages, int kRows>
 class FloatTile {
   // Square shares of a full tile read the least from shared memory.
   static constexpr bool kFull = kRows == kTileRows;
   static constexpr int kWarpRows = kFull ? kRows / 2 : kRows, kWarpColumns = kTileColumns / (kFull ? 2 : 4);
   static constexpr int kDown = kWarpRows / kFragment, kAcross = kWarpColumns / kFragment;
-  static constexpr int kDepth = kLineBytes / sizeof(T), kSteps = kLineBytes / kStepBytes;
-  static constexpr int kStageBytes = (kRows + kTileColumns) * kLineBytes, kMostStages = kLineBytes == 64 ? 6 : 3;
+  static constexpr int kDepth = Stages::kLineBytes / sizeof(T), kSteps = Stages::kLineBytes / kStepBytes;
+  static constexpr int kStageBytes = (kRows + kTileColumns) * Stages::kLineBytes,
+                       kStages = Stages::kSharedBytes / kStageBytes;
+  static_assert(kStages >= 2, "both edges of the depth are loaded before the loop");
 
   template <int kOuter, bool kAlongDepth>
   using PanelOf =
@@ -133,11 +135,10 @@ class FloatTile {
     // With the panels exchanged, the sums are those of the transposed product.
     const int a_start = !kAAlong && !kBAlong && transposed_ ? A::kBytes : 0, b_start = A::kBytes - a_start;
     const uint32_t ring = shared_address(shared_);
-    const int stages = min(dynamic_shared_bytes() / kStageBytes, kMostStages);  // enough for both edges
 
     a_loader.look_up(depth_of(0));
 #pragma unroll 1
-    for (int turn = 0; turn < stages; ++turn) {
+    for (int turn = 0; turn < kStages; ++turn) {
       a_loader.look_up(depth_of(turn + 1));
       if (turn < blocks) {
         b_loader.template load<Block::kEdge>(ring + turn * kStageBytes + b_start, depth_of(turn));
@@ -145,8 +146,8 @@ class FloatTile {
       }
       commit_copies();
     }
-    int depth = depth_of(stages);
-    wait_for_copies_up_to<kMostStages - 1>(stages - 1);
+    int depth = depth_of(kStages);
+    wait_for_copies<kStages - 1>();
     __syncthreads();
 
     const FragmentReader<A, kAAlong, false> a_reader(warp_row());
@@ -155,12 +156,12 @@ class FloatTile {
     // Moves on to the next block, calls `body`, and fills the spent stage again.
     const auto turn_over = [&](int left, auto body) {
       const uint32_t spent = stage;
-      stage = stage == ring + (stages - 1) * kStageBytes ? ring : stage + kStageBytes;
-      wait_for_copies_up_to<kMostStages - 2>(stages - 2);
+      stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
+      wait_for_copies<kStages - 2>();
       __syncthreads();
       body();
-      b_loader.template load<Block::kInner>(spent + b_start, depth, left > stages);
-      a_loader.template load<Block::kInner>(spent + a_start, depth, left > stages);
+      b_loader.template load<Block::kInner>(spent + b_start, depth, left > kStages);
+      a_loader.template load<Block::kInner>(spent + a_start, depth, left > kStages);
       commit_copies();
       depth += kDepth;
     };
@@ -222,7 +223,7 @@ class FloatTile {
   float sums_[kDown][2 * kAcross][4];
 };
 
-template <class T, int kLineBytes>
+template <class T, class Stages>
 struct FloatLoop {
   static constexpr bool kOnlyStores = false;
 
@@ -235,11 +236,11 @@ struct FloatLoop {
   static __device__ __forceinline__ void multiply(const Product& product, const Tile& tile, uint8_t* shared,
                                                   bool transposed, Finish finish) {
     if (tile.has_rows_from(64) || !lies_along_depth(product.a)) {
-      FloatTile<T, kLineBytes, kTileRows>(product, tile, shared, transposed).multiply(finish);
+      FloatTile<T, Stages, kTileRows>(product, tile, shared, transposed).multiply(finish);
     } else if (tile.has_rows_from(32)) {
-      FloatTile<T, kLineBytes, 64>(product, tile, shared, transposed).multiply(finish);
+      FloatTile<T, Stages, 64>(product, tile, shared, transposed).multiply(finish);
     } else {
-      FloatTile<T, kLineBytes, 32>(product, tile, shared, transposed).multiply(finish);
+      FloatTile<T, Stages, 32>(product, tile, shared, transposed).multiply(finish);
     }
   }
 };

@@ -75,12 +75,14 @@ bool can_load(const QuantizedProduct& product, const QuantizedEpilogue&) {
 
 void multiply(Context& context, const Product& product, const AnyEpilogue& epilogue) {
   Launch launch = prepare(context, product, epilogue, kTileRows);
-  const bool has_room = context.gpu().shared_bytes >= 2 * kSharedBytes;
-  if (!has_room && !launch.wide && size_of(product.dtype) == 2) launch.shape.shared_bytes = kLeanSharedBytes;
-  if (const int kb = overrides().lab >> 16 & 255) launch.shape.shared_bytes = kb * 1024;
-  if (overrides().lab & 4) return launch_loop<FloatLoop<BFloat16, 128>>(context, product, epilogue, launch);
-  with_cuda_type(product.dtype,
-                 [&](auto type) { launch_loop<FloatLoop<decltype(type)>>(context, product, epilogue, launch); });
+  if (size_of(product.dtype) == 4) return launch_loop<FloatLoop<float, Lean>>(context, product, epilogue, launch);
+  const bool is_lean = context.gpu().shared_bytes < 2 * kSharedBytes && !launch.wide;
+  if (is_lean) launch.shape.shared_bytes = Lean::kSharedBytes;
+  with_half_type(product.dtype, [&](auto type) {
+    using T = decltype(type);
+    is_lean ? launch_loop<FloatLoop<T, Lean>>(context, product, epilogue, launch)
+            : launch_loop<FloatLoop<T, Roomy>>(context, product, epilogue, launch);
+  });
 }
 
 void multiply(Context& context, const QuantizedProduct& product, const QuantizedEpilogue& epilogue) {

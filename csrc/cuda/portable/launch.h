@@ -11,9 +11,17 @@ constexpr int kTileColumns = 2 * kSlab;
 constexpr int kChunkBytes = 16;
 constexpr int kMostTiles = 8;  // for each CTA, on average
 
-// A multiprocessor should hold two CTAs, so that one multiplies while the other is in its epilogue. A GeForce card has
-// room for two of the lean size, and an A100 for two of the other, which fp32 results and integer weights need.
-constexpr int kLeanSharedBytes = 48 * 1024, kSharedBytes = 80 * 1024;
+// A multiprocessor should hold two CTAs, so that one multiplies while the other is in its epilogue. An A100 has room
+// for two of this size, which fp32 results and integer weights need in any case.
+constexpr int kSharedBytes = 80 * 1024;
+
+// A float loop's stages: the bytes of depth in each, and the room for all. A GeForce card holds two lean CTAs.
+struct Roomy {
+  static constexpr int kLineBytes = 128, kSharedBytes = portable::kSharedBytes;
+};
+struct Lean {
+  static constexpr int kLineBytes = 64, kSharedBytes = 48 * 1024;
+};
 
 MOEFUSE_INLINE bool lies_along_depth(const Operand& operand) { return operand.depth_stride == 1; }
 
@@ -25,7 +33,7 @@ struct Launch {
 };
 
 // The main loops. T is the inputs' type.
-template <class T, int kLineBytes = 64>
+template <class T, class Stages>
 struct FloatLoop;
 template <class T, bool kTransposed>
 struct QuantizedLoop;

@@ -62,7 +62,7 @@ __device__ __forceinline__ void multiply_fp32(float (&sums)[kDown][kAcross][4], 
       for (int i = 0; i < kAtOnce; ++i)
         add_product<kIsTf32>(sums[first + i][j], a[i], b.high + j % 2 * 2, b.low + j % 2 * 2);
     }
-    if (dynamic_shared_bytes() == first) return;  // Never. A branch keeps ptxas from reading ahead until it spills.
+    if (gridDim.y == 2 + first) return;  // Never. A branch keeps ptxas from reading ahead until it spills.
   }
 }
 

@@ -26,6 +26,7 @@ struct Params {
   PackedProduct packed;
   Tiling tiling;
   int column_shift;
+  int lab;
 };
 
 template <class T>
@@ -39,56 +40,60 @@ class Strip {
         tile_(tile),
         ring_(ring),
         column_(column) {
-    const int middle = round_up(w_.line_bytes() / 2, kStepBytes);
-    begin_ = half * middle, end_ = min(begin_ + middle, w_.line_bytes());
+    const int middle = round_up(w_.line_bytes / 2, kStepBytes);
+    begin_ = half * middle, end_ = min(begin_ + middle, w_.line_bytes);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      starts_[i] = line(i) * w_.line_bytes();
-      blocks_[i] = w_.blocks_of(tile.group, line(i));
+      lines_[i] = settled(w_.line(tile.group, line(i)));
+      scales_[i] = settled(unsigned(w_.blocks_of(tile.group, line(i))) * w_.scale_type.bytes);
     }
 #pragma unroll 1
-    for (int i = 0; i < kStages - 1; ++i) request(ring[i], begin_ + i * kStepBytes);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) outers_[i] = w_.outer_of(tile.group, line(i));
+    for (int i = 0; i < kStages - 1; ++i) request(ring[i], begin_ + i * kStepBytes + own_byte(), w_.bits);
   }
 
-  template <class Decoder>
+  // For the first kCount batches.
+  template <class Decoder, int kCount>
   __device__ __forceinline__ void multiply(Sums& sums) {
-    constexpr int kEighths = kLaneBytes / Decoder::kBits;  // runs of eight weights in a lane's bytes
-    unsigned rows[kBatches];
+    constexpr int kBits = Decoder::kBits, kEighths = kLaneBytes / kBits;  // runs of eight weights in a lane's bytes
+    const uint8_t* rows[kCount];
 #pragma unroll
-    for (int batch = 0; batch < kBatches; ++batch) {
+    for (int batch = 0; batch < kCount; ++batch) {
       // Rows that the tile lacks give sums that nobody reads.
       const int row = min(tile_.row0 + batch * kBatch + lane_index() / 4, tile_.row_end - 1);
-      rows[batch] = max(gathered(product_.gather, row), 0);
+      rows[batch] = settled(advance<const uint8_t>(
+          product_.a.data, max(gathered(product_.gather, row), 0) * product_.a.outer_stride * sizeof(T)));
     }
-    const auto inputs_at = [&](int batch, int first) {
-      return reinterpret_cast<const uint4*>(static_cast<const T*>(product_.a.data) +
-                                            rows[batch] * product_.a.outer_stride +
-                                            byte_in(first) * (8 / Decoder::kBits));
+    // Past the end of a line its last inputs come again, and meet zeros.
+    const auto inputs_at = [&](int batch, int byte) {
+      return reinterpret_cast<const uint4*>(rows[batch] +
+                                            unsigned(min(byte, w_.line_bytes - kLaneBytes)) * (16 / kBits));
     };
-    uint4 inputs[kEighths];  // of the first batch, a step ahead
+    int byte = begin_ + own_byte();
+    uint4 inputs[kEighths];  // of a single batch, a step ahead
 #pragma unroll
-    for (int eighth = 0; eighth < kEighths; ++eighth) inputs[eighth] = inputs_at(0, begin_)[eighth];
+    for (int eighth = 0; eighth < kEighths; ++eighth) inputs[eighth] = inputs_at(0, byte)[eighth];
 
 #pragma unroll 1
-    for (int first = begin_, stage = 0, spent = kStages - 1; first < end_;
-         first += kStepBytes, spent = stage, stage = stage + 1 < kStages ? stage + 1 : 0) {
-      request(ring_[spent], first + (kStages - 1) * kStepBytes);
+    for (int left = end_ - begin_, stage = 0, spent = kStages - 1; left > 0; left -= kStepBytes, byte += kStepBytes) {
+      request(ring_[spent], byte + (kStages - 1) * kStepBytes, kBits);
       wait_for_copies<kStages - 1>();
       const Stage& step = ring_[stage];
+      spent = stage, stage = stage + 1 < kStages ? stage + 1 : 0;
       const uint4 codes[] = {step.codes[0][lane_index()], step.codes[1][lane_index()]};
-      const uint4* const later_inputs = inputs_at(0, first + kStepBytes);
       Decoder decoders[2];
 #pragma unroll
       for (int eighth = 0; eighth < kEighths; ++eighth) {
         if (eighth == 0 || (eighth == 2 && !Decoder::kIsMxfp4 && params_.column_shift == 4))
-          set_up(decoders[0], step, 0, first, eighth / 2), set_up(decoders[1], step, 1, first, eighth / 2);
-        const uint4 upper = decoders[0](&codes[0].x + eighth * Decoder::kBits / 4);
-        const uint4 lower = decoders[1](&codes[1].x + eighth * Decoder::kBits / 4);
-        add(sums[0], upper, lower, inputs[eighth]);
-        inputs[eighth] = later_inputs[eighth];
-        if (tile_.has_rows_from(kBatch)) add(sums[1], upper, lower, inputs_at(1, first)[eighth]);
+          set_up(decoders[0], step, 0, byte, eighth / 2), set_up(decoders[1], step, 1, byte, eighth / 2);
+        const uint4 upper = decoders[0](&codes[0].x + eighth * kBits / 4);
+        const uint4 lower = decoders[1](&codes[1].x + eighth * kBits / 4);
+        if constexpr (kCount == 1) {
+          add(sums[0], upper, lower, inputs[eighth]);
+          inputs[eighth] = inputs_at(0, byte + kStepBytes)[eighth];
+        } else {
+#pragma unroll
+          for (int batch = 0; batch < kCount; ++batch) add(sums[batch], upper, lower, inputs_at(batch, byte)[eighth]);
+        }
       }
     }
   }
@@ -120,38 +125,36 @@ class Strip {
     return min(product_.columns.stored(tile_.column0 + settled(column_) + 8 * i), w_.rows - 1);
   }
 
-  // This lane's first byte of a step. Past the end of a line its last bytes come again, with a scale of zero.
-  __device__ unsigned byte_in(int first) const {
-    return min(first + lane_index() % 4 * kLaneBytes, w_.line_bytes() - kLaneBytes);
-  }
+  static __device__ int own_byte() { return lane_index() % 4 * kLaneBytes; }
 
-  __device__ unsigned block_at(int i, int first) const {
-    return blocks_[i] + (byte_in(first) << (w_.bits == 4) >> params_.column_shift);
-  }
+  // Among the line's blocks, that of the weight at this byte.
+  __device__ unsigned block_at(unsigned byte, int bits) const { return byte << (bits == 4) >> params_.column_shift; }
 
-  __device__ __forceinline__ void request(Stage& stage, int first) const {
-    if (first < end_) {
+  // Past the end, the codes and the scales are zeros.
+  __device__ __forceinline__ void request(Stage& stage, int byte, int bits) const {
+    const unsigned scale = block_at(byte, bits) * w_.scale_type.bytes;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        copy_chunk(shared_address(&stage.codes[i][lane_index()]),
-                   w_.line(tile_.group, 0) + (starts_[i] + byte_in(first)), true);
-        copy_chunk_if(true, shared_address(&stage.scales[i][lane_index()]),
-                      static_cast<const uint32_t*>(w_.scales) + block_at(i, first) * w_.scale_type.bytes / 4);
-      }
+    for (int i = 0; i < 2; ++i) {
+      copy_chunk(shared_address(&stage.codes[i][lane_index()]), lines_[i] + unsigned(byte), byte < end_);
+      copy_word(shared_address(&stage.scales[i][lane_index()]),
+                static_cast<const uint32_t*>(w_.scales) + (scales_[i] + scale) / 4, byte < end_);
     }
     commit_copies();
   }
 
   // For the lane's first block of line i in this step, or the one `later`.
   template <class Decoder>
-  __device__ __forceinline__ void set_up(Decoder& decoder, const Stage& step, int i, int first, int later) const {
-    constexpr ScaleType kMxfp4Scales = kE8m0Scales;
-    const ScaleType& type = Decoder::kIsMxfp4 ? kMxfp4Scales : w_.scale_type;
-    const unsigned block = block_at(i, first) + later;
-    float scale = type.decode(step.scales[i][lane_index()] >> block * type.bytes % 4 * 8);
-    if constexpr (!Decoder::kIsMxfp4) scale *= outers_[i];
-    decoder.set((&w_.codebook)[settled(first) >> 31], Decoder::kIsMxfp4 ? 0 : w_.zero_of(block),
-                first + lane_index() % 4 * kLaneBytes < end_ ? scale : 0);
+  __device__ __forceinline__ void set_up(Decoder& decoder, const Stage& step, int i, int byte, int later) const {
+    const uint32_t word = step.scales[i][lane_index()];
+    if constexpr (Decoder::kIsMxfp4) {
+      constexpr ScaleType kScales = kE8m0Scales;
+      decoder.set(w_.codebook, 0, kScales.decode(permute(word, 0, (scales_[i] + byte / kLaneBytes) % 4)));
+    } else {
+      const unsigned block = block_at(byte, Decoder::kBits) + later, scale = scales_[i] + block * w_.scale_type.bytes;
+      const float zero = w_.zeros && byte < end_ ? w_.zeros[scale >> w_.scale_type.bytes / 2] : w_.usual_zero;
+      const float outer = w_.outer ? w_.outer_of(tile_.group, line(i)) : 1;
+      decoder.set((&w_.codebook)[settled(byte) >> 31], zero, w_.scale_type.decode(word >> scale % 4 * 8) * outer);
+    }
   }
 
   // `upper` and `lower` are eight weights of each of the lane's lines.
@@ -166,9 +169,9 @@ class Strip {
   const Tile& tile_;
   Stage (&ring_)[kStages];
   const int column_;
-  int begin_, end_;                 // in bytes of a line
-  unsigned starts_[2], blocks_[2];  // of the lines: in their matrix, and among the scales
-  float outers_[2];
+  int begin_, end_;  // in bytes of a line
+  const uint8_t* lines_[2];
+  unsigned scales_[2];  // where the lines' scales start, in bytes
 };
 
 }  // namespace moefuse::cuda::portable::thin

@@ -73,7 +73,8 @@ PackedMatrices Matrices::packed() const {
   PackedMatrices w{};
   w.element = element();
   w.bits = bits_of(w.element);
-  w.groups = data->size(0), w.rows = data->size(1), w.columns = data->size(2) * (8 / w.bits);
+  w.groups = data->size(0), w.rows = data->size(1), w.line_bytes = data->size(2),
+  w.columns = w.line_bytes * (8 / w.bits);
   w.codes = static_cast<const uint8_t*>(data->data_ptr());
   w.codebook = Codebook::of(w.element);
   w.parts = blocks.parts, w.part_rows = w.rows / w.parts;

@@ -2,6 +2,6 @@
 
 namespace moefuse::cuda::portable {
 
-template void launch_loop<FloatLoop<BFloat16>>(Context&, const Product&, const AnyEpilogue&, const Launch&);
+template void launch_loop<FloatLoop<BFloat16, Roomy>>(Context&, const Product&, const AnyEpilogue&, const Launch&);
 
 }  // namespace moefuse::cuda::portable

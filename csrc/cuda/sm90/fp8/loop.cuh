@@ -27,7 +27,7 @@ class Fp8Loop : public Walk {
 
   __device__ __forceinline__ void start(const Tile& tile) {
     Walk::start(tile);
-    row_ = min(tile.row0 + warp_ * kWarpRows + lane_index() % kWarpRows, tile.row_end - 1);
+    row_ = min(settled(tile.row0 + warp_ * kWarpRows) + int(settled(threadIdx.x) % kWarpRows), tile.row_end - 1);
     const int32_t* index = params_.product.gather.index;
     if (index && tile.blocks > 0 && tile.has_rows_from(0)) row_ = index[row_];
   }

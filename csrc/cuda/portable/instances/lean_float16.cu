@@ -1,0 +1,7 @@
+#include "cuda/portable/float_loop.cuh"
+
+namespace moefuse::cuda::portable {
+
+template void launch_loop<FloatLoop<Float16, Lean>>(Context&, const Product&, const AnyEpilogue&, const Launch&);
+
+}  // namespace moefuse::cuda::portable
