@@ -1,8 +1,8 @@
 """Optimiser steps and checkpoints in each parallel layout, against a single process."""
 
 import copy
-import gc
 import functools
+import gc
 
 import pytest
 import torch
