@@ -25,8 +25,9 @@ def layer(device, **options):
 @two_ranks
 @pytest.mark.parametrize("reshard", [False, True])
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("by_hand", [False, True])
 @on_every_rank
-def test_cached_weights_follow_the_optimiser_under_fsdp(device, reshard, dtype):
+def test_cached_weights_follow_updates_under_fsdp(device, reshard, dtype, by_hand):
     def train(casts):
         model = torch.nn.Sequential(layer(device))
         for module in model[0], model:
@@ -39,7 +40,12 @@ def test_cached_weights_follow_the_optimiser_under_fsdp(device, reshard, dtype):
                 for micro_batch in x:
                     outputs.append(model(micro_batch))
                     (outputs[-1] * micro_batch).sum().backward()
-                optimizer.step()
+                if by_hand:
+                    with torch.no_grad():
+                        for parameter in model.parameters():
+                            parameter -= 0.1 * parameter.grad
+                else:
+                    optimizer.step()
                 optimizer.zero_grad()
         assert not torch.allclose(outputs[0], outputs[2], atol=0.01)
         return dict(enumerate(outputs))

@@ -116,6 +116,22 @@ def check_adapters_under_the_plan(device, folder):
     assert_same(again(tokens).logits, single(tokens).logits, 1e-3, "logits")
 
 
+def test_cached_fp8_weights_follow_an_update_under_that_plan(worlds, tmp_path):
+    save_small_model(tmp_path, "qwen3_moe", num_experts=4, moe_intermediate_size=16)
+    worlds["2_cpu"].run(check_cached_weights, tmp_path)
+
+
+@torch.no_grad()
+def check_cached_weights(device, folder):
+    model, tokens = load_under_the_plan(folder), torch.randint(64, (2, 12))
+    model.set_experts_implementation("moefuse_fp8")
+    with moefuse.fp8.cached_weights():
+        before = model(tokens).logits
+        model.model.layers[0].mlp.experts.down_proj.neg_()
+        after = model(tokens).logits
+    assert not torch.equal(before, after) and torch.equal(after, model(tokens).logits)
+
+
 def test_adapters_refuse_experts_that_the_plan_cuts(worlds, tmp_path):
     pytest.importorskip("peft")
     save_small_model(tmp_path, "qwen3_moe", num_experts=4, moe_intermediate_size=16)

@@ -193,6 +193,29 @@ def test_the_experts_follow_fsdp_in_summing_gradients(device, spread, experts_ar
         assert_same(got.grad, want.grad, 2e-5, name)
 
 
+@two_ranks
+@pytest.mark.parametrize("compiled", [False, True])
+@on_every_rank
+def test_another_models_failed_backward_changes_no_gradient(device, compiled):
+    failed = fully_shard(torch.nn.Linear(HIDDEN, HIDDEN), mesh=mesh_of(2))
+    failed.set_gradient_divide_factor(1.0)
+    out = failed(torch.randn(3, HIDDEN))
+    out.register_hook(lambda _grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        out.sum().backward()
+
+    single, x = Model(device), torch.randn(2, 9, HIDDEN)
+    model = experts_ignored_by_fsdp(copy.deepcopy(single))
+    for unit in model, *model.layers:
+        unit.set_gradient_divide_factor(4.0)
+        unit.set_force_sum_reduction_for_comms(True)
+    for layer in model.layers if compiled else ():
+        layer.experts.compile(fullgraph=True, backend="aot_eager")
+    (model(x[dist.get_rank()]).square().sum() + single(x).square().sum() / 4).backward()
+    for got, (name, want) in zip(model.parameters(), single.named_parameters(), strict=True):
+        assert_same(got.grad, want.grad, 2e-5, name)
+
+
 @cpu_worlds
 @on_every_rank
 def test_a_pipelines_stages_balance_their_own_routers(device):

@@ -158,3 +158,37 @@ def test_files_that_do_not_fit_leave_the_model_alone(saved, tmp_path, hidden, ch
 def test_wrong_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         lora.add_adapters(**{"model": two_layers("cpu"), "rank": 4} | options)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_base_weights_pass_between_plain_and_adapted_models(device, quantized):
+    source, middle, target = models = [two_layers(device) for _ in range(3)]
+    for model in models if quantized else ():
+        nn.quantize_experts(model, bits=8)
+    lora.add_adapters(middle, 2)
+    assert not middle.load_state_dict(source.state_dict(), strict=False).unexpected_keys
+    assert not target.load_state_dict(middle.state_dict(), strict=False).missing_keys
+    assert_identical(target.state_dict(), source.state_dict())
+
+
+def test_running_statistics_are_saved_with_the_adapters(device, tmp_path):
+    model = torch.nn.Sequential(nn.MoE(H, I, E, K), torch.nn.BatchNorm1d(H)).to(device)
+    loaded = copy.deepcopy(model)
+    lora.add_adapters(model, 2)
+    model(torch.randn(T, H, device=device))
+    lora.save_adapters(model, tmp_path)
+    lora.load_adapters(loaded, tmp_path)
+    assert_identical(loaded.state_dict(), model.state_dict())
+
+
+def test_an_adapted_layer_is_initialised_from_the_meta_device(device):
+    lora.add_adapters(moe := nn.MoE(H, I, E, K, device="meta"), 2)
+    for parameter in moe.to_empty(device=device).parameters():
+        parameter.detach().fill_(torch.nan)
+    moe.reset_parameters()
+    assert all(each.isfinite().all() and each.any() != name.endswith(".b") for name, each in moe.named_parameters())
+
+
+def test_quantising_keeps_the_precision():
+    nn.quantize_experts(moe := nn.MoE(32, 32, E, K, precision="fp8"), format="fp8_block")
+    assert moe.experts.precision == moe.experts.dequantize().precision == "fp8"

@@ -2,6 +2,8 @@
 # ruff: noqa: F811  (the fixtures are imported)
 
 import copy
+import subprocess
+import sys
 from functools import partial
 from unittest import mock
 
@@ -182,3 +184,22 @@ def test_a_replaced_forward_never_drops_the_adapters(config):
     experts.forward = lambda *arguments, **options: forward(*arguments)
     with pytest.raises(RuntimeError, match="adapters would be left out"):
         ours(tokens)
+
+
+def test_peft_needs_no_call_to_keep_the_bias_and_to_refuse_what_it_would_skip(tmp_path):
+    """In a process of its own, where nothing has installed the hooks."""
+    script = """
+import copy, sys, peft, pytest, torch
+from moefuse import nn
+
+base = torch.nn.Sequential(nn.MoE(32, 32, 4, 2, bias_rate=0.1), torch.nn.Linear(32, 32))
+model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(target_modules=["1"]))
+model.base_model.model[0].router.bias += 1
+model.save_pretrained(sys.argv[1])
+assert peft.PeftModel.from_pretrained(copy.deepcopy(base), sys.argv[1]).base_model.model[0].router.bias.eq(1).all()
+
+nn.quantize_experts(base, bits=8)
+with pytest.raises(ValueError, match="0.experts, a QuantizedExperts"):
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["1"], target_parameters=["experts.down_proj"]))
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

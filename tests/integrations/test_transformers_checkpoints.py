@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from moefuse import lora
-from support_compare import assert_close
+from moefuse import lora, nn
+from support_compare import assert_close, raises_naming
 from support_transformers import transformers
 
 peft = pytest.importorskip("peft")
@@ -179,6 +179,98 @@ def test_the_base_models_state_dict_still_loads(base):
     assert not copy.deepcopy(model).load_state_dict(other.state_dict(), strict=False).unexpected_keys
     model.load_state_dict(other.state_dict(), strict=False)
     assert_same(model, other)
+
+
+def test_an_adapted_state_dict_gives_a_plain_model_its_base(base):
+    other, model = randomised(base()), base()
+    left_out = model.load_state_dict(adapted(copy.deepcopy(other)).state_dict(), strict=False)
+    assert not left_out.missing_keys and all(".lora_" in key for key in left_out.unexpected_keys)
+    assert_same(model, other)
+
+
+def new_model(seed):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.from_pretrained(STORED / "base", initializer_range=0.3)
+    return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="moefuse")
+
+
+@pytest.mark.parametrize("history", ["new", "trained", "updated", "merged"])
+def test_a_base_that_no_checkpoint_holds_is_saved_with_its_adapters(base, history, tmp_path):
+    model = new_model(0) if history == "new" else randomised(base()) if history == "updated" else base()
+    if history == "trained":
+        train(model, tmp_path / "run", save_strategy="no")
+    if history == "merged":
+        config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+        model = randomised(peft.get_peft_model(model, config)).merge_and_unload()
+    adapted(model).save_pretrained(tmp_path / "first")
+    load(tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert_same(load(tmp_path / "second"), model)
+    assert not (tmp_path / "second/model.safetensors").exists()
+
+
+def test_a_run_on_such_a_base_resumes(tmp_path):
+    straight = train(adapted(new_model(0)), tmp_path / "straight")
+    assert_same(train(adapted(new_model(1)), tmp_path / "resumed", tmp_path / "straight/checkpoint-2"), straight)
+
+
+def test_a_model_whose_adapters_were_deleted_is_saved_whole(base, tmp_path):
+    (model := adapted(base())).delete_adapter("default")
+    model.save_pretrained(tmp_path)
+    assert_same(load(tmp_path), base())
+
+
+def test_a_new_head_is_saved_with_the_adapters(tmp_path):
+    def classifier(folder):
+        kind = transformers.AutoModelForSequenceClassification
+        return kind.from_pretrained(folder, experts_implementation="moefuse", pad_token_id=0)
+
+    (model := adapted(classifier(STORED / "base"))).save_pretrained(tmp_path)
+    assert_same(classifier(tmp_path), model)
+
+
+def test_what_trained_is_saved_even_if_it_is_frozen_again(base, tmp_path):
+    model = train(with_trained_router(base()), tmp_path / "run", save_strategy="no").requires_grad_(False)
+    model.save_pretrained(tmp_path / "first")
+    peft.PeftModel.from_pretrained(base(), tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert_same(peft.PeftModel.from_pretrained(base(), tmp_path / "second"), model)
+
+
+def test_a_merged_model_is_not_saved_beside_its_adapters(base, tmp_path):
+    lora.save_adapters(adapted(base()), tmp_path)
+    with pytest.raises(FileExistsError, match="a second time"):
+        peft.PeftModel.from_pretrained(base(), tmp_path).merge_and_unload().save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("change", ["another_head", "quantized"])
+def test_a_model_that_was_changed_after_loading_resumes(base, change, tmp_path):
+    def changed():
+        model = base()
+        if change == "quantized":
+            nn.quantize_experts(model, bits=8)
+        else:
+            model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.LayerNorm(16, device=model.device))
+        return model
+
+    straight = train(changed(), tmp_path / "straight")
+    assert_same(train(changed(), tmp_path / "resumed", tmp_path / "straight/checkpoint-2"), straight)
+
+
+def test_a_run_that_could_not_be_saved_does_not_start(base, tmp_path):
+    nn.quantize_experts(model := base(), bits=8)
+    wrapper = torch.nn.Sequential(model)
+    wrapper.device = model.device
+    with raises_naming("Sequential", "packed experts"):
+        train(wrapper, tmp_path)
+
+
+def test_a_quantized_model_saves_the_state_dict_that_it_is_given(base, tmp_path):
+    model, other = base(), randomised(base())
+    floats = model.get_memory_footprint()
+    for each in model, other:
+        nn.quantize_experts(each, bits=8)
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert_same(load(tmp_path), other)
+    assert model.get_memory_footprint() < floats
 
 
 def test_what_version_0_1_stored(base, tmp_path):

@@ -6,6 +6,7 @@ import torch
 import moefuse
 from moefuse.integrations.transformers import quantization_config
 from support_compare import assert_close
+from support_fp8 import require_fp8
 from support_transformers import transformers
 
 pytest.importorskip("trl")
@@ -39,7 +40,7 @@ def base(tmp_path_factory):
     return str(folder)
 
 
-def trainer_for(method, form, base, folder, device):
+def trainer_for(method, form, base, folder, device, backend="moefuse"):
     """It keeps TRL's defaults, but for the run's length and a step that is large enough to see."""
     options = {"max_steps": 2, "save_steps": 1, "learning_rate": 0.01, "use_cpu": device == "cpu", "disable_tqdm": True}
     more = {}
@@ -51,7 +52,7 @@ def trainer_for(method, form, base, folder, device):
     if form == "quantized":
         more["quantization_config"] = quantization_config("nf4")
     arguments = getattr(trl, f"{method}Config")(
-        folder, model_init_kwargs={"experts_implementation": "moefuse"}, **options
+        folder, model_init_kwargs={"experts_implementation": backend}, **options
     )
     data = datasets.Dataset.from_dict(DATA[method])
     return getattr(trl, f"{method}Trainer")(base, args=arguments, train_dataset=data, **more)
@@ -96,3 +97,18 @@ def test_a_run_resumes(device, base, form, tmp_path):
     straight.train()
     resumed.train(str(tmp_path / "straight/checkpoint-1"))
     assert_close(experts_output(resumed.model), experts_output(straight.model), 1e-3)
+
+
+@pytest.mark.parametrize(("method", "form"), [("SFT", "quantized"), ("DPO", "full"), ("GRPO", "lora")])
+def test_fp8(device, base, method, form, tmp_path):
+    require_fp8(device)
+    trainer = trainer_for(method, form, base, tmp_path, device, "moefuse_fp8")
+    before = experts_output(trainer.model)
+    trainer.train()
+    trained = experts_output(trainer.model)
+    assert (trained - before).norm() > 0.02 * before.norm(), "the experts did not train"
+    for model in filter(None, [trainer.model, getattr(trainer, "ref_model", None)]):
+        assert [row.precision for row in moefuse.report(model)] == ["fp8"]
+    exported = trainer.model if form == "full" else trainer.model.merge_and_unload()
+    exported.set_experts_implementation("eager")
+    assert_close(trained, experts_output(exported), 0.12)

@@ -152,6 +152,15 @@ def test_a_graphed_layer_trains_by_its_coefficients_and_refuses_a_loss_from_outs
         moe.router.balance_loss()
 
 
+def test_torch_func_gives_the_coefficients_gradient_and_refuses_to_count(device):
+    moe, x = nn.MoE(16, 8, 4, 2, balance_coefficient=2.0, z_coefficient=0.5).to(device), torch.randn(9, 16).to(device)
+    got = torch.func.grad(lambda each: torch.func.functional_call(moe, each, x).sum())(dict(moe.named_parameters()))
+    moe(x).sum().backward()
+    assert_close(got["router.weight"], moe.router.weight.grad, 1e-5)
+    with pytest.raises(RuntimeError, match="cannot count the load"):
+        torch.vmap(nn.Router(16, 4, 2, bias_rate=0.1, device=device))(x[None])
+
+
 def test_the_bias_evens_out_the_load(device):
     router, x = nn.Router(HIDDEN, EXPERTS, K, bias_rate=0.004, device=device), batch(device, 300)[0] + 1
     spreads = []

@@ -11,19 +11,33 @@ from moefuse._router.losses import _router_loss, _router_loss_backward, widened
 from moefuse._router.route import _route, _route_backward
 
 
-class RouteWithLosses(torch.autograd.Function):
+def route_with_losses(
+    logits: Tensor, mask: Tensor | None, loss_scale: Tensor, balance: float, z: float, *options: Any
+) -> Any:
     """`options` are the rest of `_route`'s arguments. Forward only routes: the losses' values are not needed."""
+    transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    function: Any = _ForTransforms if transformed else _RouteWithLosses
+    return function.apply(logits, mask, loss_scale, balance, z, *options)
 
+
+def _forward(*inputs: Any) -> Any:
+    return directly(_route, inputs[0], *inputs[5:])
+
+
+def _set_up(ctx: Any, inputs: Any, results: Any) -> None:
+    logits, mask, ctx.loss_scale, balance, z, *options = inputs
+    ctx.save_for_backward(logits, results[1], mask)
+    ctx.coefficients, ctx.weighting = (balance, z), options[:4]
+    ctx.mark_non_differentiable(results[1])
+    ctx.set_materialize_grads(False)
+
+
+class _RouteWithLosses(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, mask: Tensor | None, loss_scale: Tensor, balance: float, z: float, *options: Any
-    ) -> tuple[Tensor, Tensor]:
-        weights, ids = directly(_route, logits, *options)
-        ctx.save_for_backward(logits, ids, mask)
-        ctx.loss_scale, ctx.coefficients, ctx.weighting = loss_scale, (balance, z), options[:4]
-        ctx.mark_non_differentiable(ids)
-        ctx.set_materialize_grads(False)
-        return weights, ids
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        results = _forward(*inputs)
+        _set_up(ctx, inputs, results)
+        return results
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _d_ids: None) -> tuple[Tensor | None, ...]:
@@ -39,6 +53,14 @@ class RouteWithLosses(torch.autograd.Function):
         if z:
             d_logits = d_logits + _loss_gradient(ctx.loss_scale * z, logits, None, mask)
         return d_logits, *[None] * 12
+
+
+class _ForTransforms(_RouteWithLosses):
+    """The one form that `torch.func` accepts. It costs the host more."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(_forward)
+    setup_context = staticmethod(_set_up)  # type: ignore[assignment]
 
 
 def _loss_gradient(d_loss: Tensor, logits: Tensor, ids: Tensor | None, mask: Tensor | None) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 
@@ -18,20 +19,29 @@ def mesh_that_shards(module: torch.nn.Module) -> DeviceMesh | None:
     return next((unit.mesh_info.mesh for unit in units), None)
 
 
-def gradient_divisor(ranks: list[int]) -> float:
+def sharded_stacks() -> list[Any]:
+    """FSDP2's records of all stacks of matrices. Each has the `sharded_param` that an update goes to."""
+    return [each for unit in _units() for each in unit.fsdp_params if len(each._orig_size) >= 3]
+
+
+def gradient_divisor(ranks: list[int], shard: Tensor | None) -> float:
     """Within a backward pass: what to divide the sum of these ranks' gradients of a stack of experts by.
 
     That is their number, unless the FSDP2 units around the experts have been told to divide by something else. The
     experts then end up divided like the rest of the model, whether or not they have a unit to themselves.
+
+    If the stack is a parameter, its `shard` tells these units from another model's that a failed backward left open.
     """
     own = outer = None
     for unit in _units():
-        if unit._training_state.name != "PRE_BACKWARD":
+        if outer is not None:
+            break
+        if unit._training_state.name != "PRE_BACKWARD" or (shard is not None and not _surrounds(unit, shard)):
             continue
         if any(each.is_dtensor and len(each._orig_size) == 3 for each in unit.fsdp_params):
             own = own or unit
         elif set(ranks) <= set(unit.mesh_info.mesh.mesh.flatten().tolist()):
-            outer = outer or unit
+            outer = unit
     if outer is None:
         return len(ranks)
     if (everyone := outer.mesh_info.mesh.size()) > len(ranks) * (1 if own is None else own.mesh_info.mesh.size()):
@@ -61,6 +71,11 @@ def _cast_inputs(dtype: torch.dtype, spared: tuple[Any, ...], _module: object, a
         return tree_map_only(Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, value)
 
     return tuple(cast(*each) for each in enumerate(arguments)), {key: cast(key, options[key]) for key in options}
+
+
+def _surrounds(unit: Any, shard: Tensor) -> bool:
+    stacks = (each for module in unit.modules for each in module.parameters() if isinstance(each, DTensor))
+    return any(torch._C._is_alias_of(each._local_tensor, shard) for each in stacks)
 
 
 def _divisor_over_mean(unit: Any) -> float:

@@ -76,7 +76,7 @@ def local_experts(name: str, stack: Tensor, gate_up: DTensor, into_main_grad: bo
     if not (torch.is_grad_enabled() and stack.requires_grad):
         return weight.to_local()
     replicas = [mesh.get_group(axis).group_name for axis, each in enumerate(placements) if each.is_replicate()]
-    reduction = _layout_of(mesh)[0], ",".join(replicas), weight is stack
+    reduction = _layout_of(mesh)[0], ",".join(replicas), weight is stack, isinstance(stack, torch.nn.Parameter)
     if into_main_grad:
         _main_grad(name, weight)  # A missing one is better reported by forward.
         return _into_main_grad(weight.to_local(), name, weight, reduction)  # type: ignore[no-any-return]
@@ -93,31 +93,35 @@ def _count_update(weight: DTensor) -> None:
 
 
 @torch.library.custom_op("moefuse::_average_gradient", mutates_args=())
-def _average(grad: Tensor, ranks: Sequence[int], replica_groups: str, follows_fsdp: bool) -> Tensor:
+def _average(
+    grad: Tensor, shard: Tensor, ranks: Sequence[int], replica_groups: str, follows_fsdp: bool, is_parameter: bool
+) -> Tensor:
     """The exchange has already brought together the tokens of the ranks along the sharded axis.
 
     As an operator, it asks FSDP when it runs and not when it is compiled.
     """
     mean = grad.new_empty(grad.shape)
-    torch.div(grad, gradient_divisor(list(ranks)) if follows_fsdp else len(ranks), out=mean)
+    divisor = gradient_divisor(list(ranks), shard if is_parameter else None) if follows_fsdp else len(ranks)
+    torch.div(grad, divisor, out=mean)
     for name in filter(None, replica_groups.split(",")):
         dist.all_reduce(mean, group=group_named(name))
     return mean
 
 
 _average.register_fake(lambda grad, *_rest: grad.new_empty(grad.shape))
-_average.register_autograd(lambda _ctx, grad: (grad, None, None, None))  # It only leads on to the experts' refusal.
+_average.register_autograd(lambda _ctx, grad: (grad, *[None] * 5))  # It only leads on to the experts' refusal.
 
 
 class _AverageGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, weight: DTensor, reduction: tuple[Any, ...]) -> Tensor:
         ctx.mesh, ctx.placements, ctx.reduction = weight.device_mesh, weight.placements, reduction
+        ctx.shard = shard.detach()
         return shard.view_as(shard)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        grad = _average(grad, *ctx.reduction)
+        grad = _average(grad, ctx.shard, *ctx.reduction)
         if torch.is_grad_enabled():
             # In PyTorch 2.11 the backward pass of `to_local` cuts the graph, which would lose a second derivative.
             return None, DTensor.from_local(grad, ctx.mesh, ctx.placements), None
@@ -155,5 +159,6 @@ class _AddToMainGrad(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("accumulate_into_main_grad does not work with create_graph=True")
-        _main_grad(ctx.name_of_weight, ctx.weight).add_(_average(grad.float(), *ctx.reduction))
+        mean = _average(grad.float(), ctx.weight._local_tensor, *ctx.reduction)
+        _main_grad(ctx.name_of_weight, ctx.weight).add_(mean)
         return None, None, None, None

@@ -1,19 +1,20 @@
 """Makes `save_pretrained` and `Trainer` keep all that was trained in a model on the backend, and bring it back."""
 
 import functools
-import json
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import safe_open
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, is_accelerate_available
+from transformers.utils import is_accelerate_available
 
+from moefuse.formats import PackedWeights
+from moefuse.integrations._conversions import load_weights, open_weights
 from moefuse.integrations._patching import wrap_method
+from moefuse.integrations._quantized import require_known_stacks
 from moefuse.lora import _files
 from moefuse.lora._adapters import LoraExperts
 from moefuse.lora._projections import runs_on_moefuse, wraps_experts
+from moefuse.lora._state import MERGED, TRAINED, remember_changed
 from moefuse.lora._wrappers import innermost, unwrapped, without_inner_names
 
 
@@ -31,20 +32,81 @@ def install() -> None:
     wrap_method(Trainer, "_load_optimizer_and_scheduler", _resume_optimizer)
 
 
-def _save_pretrained(stock: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+def _save_pretrained(
+    stock: Any,
+    model: Any,
+    save_directory: Any,
+    is_main_process: bool = True,
+    state_dict: Any = None,
+    *more: Any,
+    **options: Any,
+) -> None:
+    """Adapters are saved alone, with their base's name. A base that no checkpoint holds is saved beside them."""
     _require_visible_adapters(model)
-    return stock(model, *arguments, **options)
+    if (
+        _is_marked(model, MERGED)
+        and not model._hf_peft_config_loaded
+        and Path(save_directory, _files.CONFIG_FILE).exists()
+    ):
+        raise FileExistsError(
+            f"{save_directory} holds adapters, which from_pretrained would add to the merged model a second time: "
+            "save it to another directory"
+        )
+    save = functools.partial(stock, model, save_directory, is_main_process)
+    if not _has_adapters(model) or (model._hf_peft_config_loaded and _is_as_loaded(model)):
+        save(state_dict, *more, **options)
+        return
+    from moefuse.lora._peft import base_state, with_base, without_adapters
+
+    with without_adapters(model):
+        save(state_dict and base_state(state_dict), *more, **options)
+    if model._hf_peft_config_loaded:  # Deleted adapters leave their empty layers.
+        with with_base(model, str(Path(save_directory).absolute())):
+            save(state_dict, *more, **options)
+
+
+def _is_as_loaded(model: Any) -> bool:
+    """`from_config` gives a model the name of its configuration's checkpoint too, but no conversions."""
+    conversions = getattr(model, "_weight_conversions", None)
+    conversions = getattr(getattr(model, "hf_quantizer", None), "conversions", conversions)
+    return bool(model.name_or_path) and conversions is not None and not _is_marked(model, TRAINED, MERGED)
+
+
+def _is_marked(model: Any, *marks: str) -> bool:
+    return any(vars(module).get(mark) for module in model.modules() for mark in marks)
 
 
 def _train(stock: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
-    if trainer.args.save_strategy != "no" and isinstance(model := innermost(trainer.model), PreTrainedModel):
-        _require_visible_adapters(model)
+    model = innermost(trainer.model)
+    if trainer.args.save_strategy != "no":
+        _require_savable(model)
+    if _has_adapters(model):  # What trains now is saved with them, even if it is frozen again by then.
+        from moefuse.lora._peft import changed_base_tensors
+
+        with unwrapped(model):
+            remember_changed(model, changed_base_tensors(model))
+    else:  # A fused optimiser's step leaves no count on the weights.
+        for experts in filter(runs_on_moefuse, model.modules()):
+            if any(each.requires_grad for each in experts.parameters()):
+                vars(experts)[TRAINED] = True
     return stock(trainer, *arguments, **options)
+
+
+def _require_savable(model: Any) -> None:
+    if isinstance(model, PreTrainedModel):
+        _require_visible_adapters(model)
+        require_known_stacks(model)
+    elif not hasattr(model, "peft_config") and any(isinstance(each, PackedWeights) for each in model.parameters()):
+        raise ValueError(
+            f"Trainer would save {type(model).__name__} with safetensors, which cannot store packed experts. "
+            "Give it the Transformers or PEFT model, or use save_strategy='no' and moefuse.lora.save_adapters"
+        )
 
 
 def _require_visible_adapters(model: Any) -> None:
     for name, module in model.named_modules():
-        if isinstance(module, LoraExperts) or (wraps_experts(module) and not model._hf_peft_config_loaded):
+        unknown = wraps_experts(module) and module.lora_A and not model._hf_peft_config_loaded
+        if unknown or isinstance(module, LoraExperts):
             raise ValueError(
                 f"{type(model).__name__} does not know of the adapters at {name}, and would save a checkpoint that "
                 "loads with random experts. Give this whole model to add_adapters, or save the PeftModel around it, "
@@ -89,18 +151,22 @@ def _restore(trainer: Any, folder: Path) -> bool:
     if _is_sharded(trainer) or not isinstance(innermost(trainer.model), PreTrainedModel):
         return False
     with unwrapped(trainer.model) as model:
-        if _has_adapters(model):
-            return _restore_adapters(model, folder)
-        return any(map(runs_on_moefuse, model.modules())) and _restore_converted(model, folder)
+        if not _has_adapters(model) and not any(map(runs_on_moefuse, model.modules())):
+            return False
+        restore = _restore_adapters if _has_adapters(model) or model._hf_peft_config_loaded else _restore_converted
+        return restore(model, folder)
 
 
 def _restore_adapters(model: Any, folder: Path) -> bool:
     """`Trainer` saves the adapters of any model, but loads only those of a `PeftModel`."""
     if not (file := _files.tensor_file(folder)).exists():
         return False
-    from moefuse.lora._peft import fill
+    from moefuse.lora._peft import fill, without_adapters
 
     tensors = _files.read_tensors(folder)
+    if base := open_weights(folder):
+        with without_adapters(model), _files.naming(folder):
+            load_weights(model, base)
     with _files.naming(file):
         fill(model, tensors)
     return True
@@ -109,28 +175,15 @@ def _restore_adapters(model: Any, folder: Path) -> bool:
 def _restore_converted(model: Any, folder: Path) -> bool:
     """`save_pretrained` converts to the published format, with a key for each expert. `Trainer` does not convert back.
 
-    It calls `load_state_dict(strict=False)`, which passes over those keys. So `from_pretrained` reads them here.
+    It calls `load_state_dict(strict=False)`, which passes over those keys.
     """
-    if _stored_keys(folder) <= model.state_dict().keys():
+    if not (readers := open_weights(folder)) and _files.tensor_file(folder).exists():
+        raise ValueError(f"{folder} holds adapters, but the model has none: add them as that run did, and then resume")
+    if readers.keys() <= model.state_dict().keys():
         return False
-    widest = functools.reduce(torch.promote_types, {each.dtype for each in model.parameters()})
-    stored, report = type(model).from_pretrained(
-        folder, dtype=widest, experts_implementation=model.get_experts_implementation(), output_loading_info=True
-    )
-    if report["missing_keys"]:
-        raise ValueError(f"{folder} lacks {min(report['missing_keys'])}")
-    model.load_state_dict(stored.state_dict())
+    with _files.naming(folder):
+        load_weights(model, readers)
     return True
-
-
-def _stored_keys(folder: Path) -> set[str]:
-    if (file := folder / SAFE_WEIGHTS_NAME).exists():
-        with _files.naming(file), safe_open(file, "pt") as tensors:
-            return set(tensors.keys())
-    if (file := folder / SAFE_WEIGHTS_INDEX_NAME).exists():
-        with _files.naming(file):
-            return set(json.loads(file.read_bytes())["weight_map"])
-    return set()
 
 
 def _is_sharded(trainer: Any) -> bool:

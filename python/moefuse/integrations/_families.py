@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from moefuse.integrations._backend import warn_once
 from moefuse.integrations._patching import wrap_method
 from moefuse.lora._projections import is_ours, is_transformers_experts, on_backend
+from moefuse.nn._adapted import accept_wrapped_keys
 
 #: By `model_type`, the module whose `adopt(module, config)` puts moefuse's subclass in the place of a stock class.
 _FAMILIES = {"llama4_text": "moefuse.integrations._llama4", "dbrx": "moefuse.integrations._dbrx"}
@@ -48,6 +49,8 @@ def _set_implementation(stock: Any, model: Any, experts_implementation: Any) -> 
 
 
 def _adopt(model: Any) -> None:
+    if accept_wrapped_keys not in [getattr(each, "hook", None) for each in model._load_state_dict_pre_hooks.values()]:
+        model.register_load_state_dict_pre_hook(accept_wrapped_keys)
     if (name := _FAMILIES.get(model.config.model_type)) is not None:
         family = importlib.import_module(name)
         for module in model.modules():

@@ -14,7 +14,7 @@ from moefuse.integrations._patching import wrap_method
 from moefuse.lora import _peft
 from moefuse.lora._adapters import LoraExperts
 from moefuse.lora._files import PREFIX
-from moefuse.lora._layout import unpack
+from moefuse.lora._layout import is_target, unpack
 from moefuse.lora._plan import make_equal, own_share
 from moefuse.lora._projections import (
     STACKS,
@@ -24,7 +24,12 @@ from moefuse.lora._projections import (
     takes_factors,
     wraps_experts,
 )
+from moefuse.lora._state import MERGED, TRAINED, remember_changed
 from moefuse.nn._packed_modules import unpack_weights
+from moefuse.nn.quantized import QuantizedExperts
+from moefuse.nn.router import Router
+
+_FROZEN = "PEFT would freeze the model's LoraExperts: call get_peft_model first, and add_adapters then"
 
 
 @functools.cache
@@ -34,12 +39,28 @@ def install() -> None:
     wrap_method(ParamWrapper, "merge", _merge)
     wrap_method(peft.PeftModel, "__init__", _wrap_model)
     wrap_method(peft.peft_model, "get_peft_model_state_dict", _adapter_state)
+    wrap_method(peft.peft_model, "set_peft_model_state_dict", _load_adapter_state)
+    wrap_method(peft.LoraModel, "inject_adapter", _inject)
+
+
+def _inject(stock: Any, tuner: Any, model: Any, adapter_name: str, *arguments: Any, **options: Any) -> Any:
+    """PEFT's own passes over a target that is no parameter, as long as it finds any other."""
+    targets = getattr(tuner.peft_config[adapter_name], "target_parameters", None) or ()
+    for path, module in model.named_modules():
+        if isinstance(module, LoraExperts):
+            raise ValueError(_FROZEN)
+        if isinstance(module, QuantizedExperts) and any(is_target(f"{path}.{name}", targets) for name in STACKS):
+            raise ValueError(f"PEFT cannot adapt {path}, a QuantizedExperts: use moefuse.lora.add_adapters")
+    return stock(tuner, model, adapter_name, *arguments, **options)
 
 
 def _add_adapter(stock: Any, wrapper: Any, adapter_name: str, *arguments: Any, **options: Any) -> None:
     stock(wrapper, adapter_name, *arguments, **options)
     if wraps_experts(wrapper) and runs_on_moefuse(experts := wrapper.get_base_layer()):
         make_equal([wrapper.lora_A[adapter_name].weight, wrapper.lora_B[adapter_name].weight], experts)
+        weights = wrapper.get_param()
+        if type(weights) is torch.nn.Parameter and not hasattr(weights, "ds_shape") and not weights.is_inference():
+            vars(experts)[TRAINED] = vars(experts).get(TRAINED) or weights._version > 0
 
 
 def _forward(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
@@ -69,6 +90,8 @@ def _merge(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> None:
     """Quantised experts become floats, since rounding the sum again would lose most of what was trained."""
     unpack_weights(wrapper.get_base_layer(), trainable=False)
     stock(wrapper, *arguments, **options)
+    if wraps_experts(wrapper) and runs_on_moefuse(experts := wrapper.get_base_layer()):
+        vars(experts)[MERGED] = True
 
 
 def _factors(wrapper: Any, experts: Any, adapter: str) -> tuple[Tensor, Tensor]:
@@ -86,7 +109,7 @@ def _wrap_model(
 ) -> None:
     """PEFT's own replaces the configuration that a model has, so that its adapters would be frozen or not saved."""
     if any(isinstance(module, LoraExperts) for module in model.modules()):
-        raise ValueError("PEFT would freeze the model's LoraExperts: call get_peft_model first, and add_adapters then")
+        raise ValueError(_FROZEN)
     _peft.put_stacks_in_order(model)
     if not any(map(wraps_experts, model.modules())) or not getattr(model, "_hf_peft_config_loaded", False):
         stock(self, model, peft_config, adapter_name, *arguments, **options)
@@ -110,8 +133,22 @@ def _wrap_model(
 def _adapter_state(stock: Any, model: Any, state_dict: Any = None, *arguments: Any, **options: Any) -> Any:
     """What a `PeftModel` saves. PEFT's own leaves out balancing biases, and parameters that were unfrozen."""
     tensors = stock(model, state_dict, *arguments, **options)
-    if not any(wraps_experts(each) and runs_on_moefuse(each.get_base_layer()) for each in model.modules()):
+    if not _is_ours_to_save(model):
         return tensors
     state = model.state_dict() if state_dict is None else state_dict
     changed = [PREFIX + name for name in _peft.changed_base_tensors(model.get_base_model())]
     return tensors | {key: state[key] for key in changed if key in state}
+
+
+def _load_adapter_state(stock: Any, model: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
+    """The base model's tensors that a file brings go into the next file too."""
+    if _is_ours_to_save(model):
+        remember_changed(model, tensors.keys() & model.state_dict().keys())
+    return stock(model, tensors, *arguments, **options)
+
+
+def _is_ours_to_save(model: Any) -> bool:
+    return any(
+        isinstance(each, Router) or (wraps_experts(each) and runs_on_moefuse(each.get_base_layer()))
+        for each in model.modules()
+    )

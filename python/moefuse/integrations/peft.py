@@ -10,10 +10,9 @@ __all__ = ["fuse_adapters"]
 def fuse_adapters(model: torch.nn.Module) -> None:
     """Raises unless a PEFT model passes its experts' low-rank factors to moefuse, which then never forms their product.
 
-    On the Transformers backend that happens without this call. For `moefuse.nn.Experts`, the call turns it on.
+    That happens without this call, which is only a check.
     """
-    _require_peft()
-    from moefuse.integrations import _peft_hooks
+    _install_hooks()
     from moefuse.lora._projections import require_backend, wraps_experts
 
     wrappers: list[Any] = list(filter(wraps_experts, model.modules()))
@@ -21,6 +20,12 @@ def fuse_adapters(model: torch.nn.Module) -> None:
         raise ValueError("model has no LoRA on its experts: name their weights in LoraConfig(target_parameters=...)")
     for wrapper in wrappers:
         require_backend(wrapper.get_base_layer())
+
+
+def _install_hooks() -> None:
+    _require_peft()
+    from moefuse.integrations import _peft_hooks
+
     _peft_hooks.install()
 
 

@@ -19,8 +19,8 @@ def register() -> None:
 
     ExpertsInterface.register("moefuse", experts_forward)
     ExpertsInterface.register("moefuse_fp8", fp8_experts_forward)
-    _checkpoints.install()
     _quantized.install()
+    _checkpoints.install()  # Its `save_pretrained` calls that of `_quantized`.
     _families.install()
     if importlib.util.find_spec("peft") is not None:
         from moefuse.integrations import _peft_hooks

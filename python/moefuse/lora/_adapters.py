@@ -19,6 +19,7 @@ from moefuse.lora._projections import (
 )
 from moefuse.lora._wrappers import innermost
 from moefuse.nn._fsdp_inputs import TakesRoutingWeights
+from moefuse.nn._initialization import uniform_
 
 
 def check_size(rank: Any, alpha: Any) -> None:
@@ -49,7 +50,7 @@ class Adapter(torch.nn.Module):
     def reset_parameters(self) -> None:
         """As in PEFT: a like a `torch.nn.Linear`, and b zero, so that a new adapter changes nothing."""
         bound = max(self.a.shape[-1], 1) ** -0.5
-        torch.nn.init.uniform_(self.a, -bound, bound)
+        uniform_(self.a, bound)
         torch.nn.init.zeros_(self.b)
 
     def forward(self) -> dict[str, Tensor]:
@@ -88,7 +89,12 @@ class LoraExperts(TakesRoutingWeights):
         }
         make_equal([adapter.a for adapter in adapters.values()], base_layer)
         self.base_layer = base_layer.requires_grad_(False)
-        self.adapters = torch.nn.ModuleDict(adapters)
+        self.adapters = torch.nn.ModuleDict(adapters).train(base_layer.training)
+        self.training = base_layer.training
+
+    def reset_parameters(self) -> None:
+        for part in self.base_layer, *self.adapters.values():
+            part.reset_parameters()  # type: ignore[operator]
 
     def forward(self, *arguments: Any, **options: Any) -> Tensor:
         experts = innermost(self.base_layer)
@@ -97,3 +103,10 @@ class LoraExperts(TakesRoutingWeights):
         require_backend(experts)
         out: Tensor = call_with_factors(self.base_layer, experts, arguments, options)
         return out
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """It takes the keys that the experts have without adapters too, which `strict=False` would pass over."""
+        for name in [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]:
+            if not name.startswith(("base_layer.", "adapters.")):
+                state_dict[f"{prefix}base_layer.{name}"] = state_dict.pop(prefix + name)
+        super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import peft
@@ -15,7 +16,7 @@ from moefuse.lora._files import lora_options, unsupported_options
 from moefuse.lora._layout import Size, matches, plain_name
 from moefuse.lora._migration import accept_other_keys
 from moefuse.lora._projections import STACKS, projections_of, wraps_experts
-from moefuse.lora._state import base_of, changed_tensors, remember_loaded, require_fit, require_whole
+from moefuse.lora._state import base_of, changed_tensors, remember_changed, require_fit, require_whole
 
 
 def attach(model: Any, options: Mapping[str, Any]) -> None:
@@ -39,6 +40,7 @@ def attach(model: Any, options: Mapping[str, Any]) -> None:
     else:
         model.add_adapter(config, name := "default")
         vars(config).update(base_of(model))
+        remember_changed(model, _task_head(model))
     cast_adapter_dtype(model, name)  # Small updates would be lost in 16 bits.
     model.register_load_state_dict_pre_hook(accept_other_keys)
 
@@ -60,7 +62,7 @@ def fill(model: Any, stored: Mapping[str, Tensor]) -> None:
     adapters = adapter_tensors(model)
     require_fit(stored, adapters, model.state_dict(keep_vars=True))
     peft.set_peft_model_state_dict(model, dict(stored), active_adapter(model))
-    remember_loaded(model, [key for key in stored if key not in adapters])
+    remember_changed(model, [key for key in stored if key not in adapters])
 
 
 def adapter_tensors(model: Any) -> dict[str, Tensor]:
@@ -78,6 +80,42 @@ def changed_base_tensors(model: Module) -> list[str]:
         if isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper)):
             holders += [each for name, each in module.named_children() if name in module.adapter_layer_names]
     return changed_tensors(model, holders)
+
+
+@contextmanager
+def without_adapters(model: Any) -> Iterator[None]:
+    """Within it, a Transformers model is as it was before it had adapters."""
+    places = [(parent, *child) for parent in model.modules() for child in parent._modules.items()]
+    had_adapters, model._hf_peft_config_loaded = model._hf_peft_config_loaded, False
+    for parent, name, child in places:
+        if isinstance(child, BaseTunerLayer):
+            parent._modules[name] = child.get_base_layer()
+        elif isinstance(child, AuxiliaryTrainingWrapper):
+            parent._modules[name] = child.original_module
+    try:
+        yield
+    finally:
+        model._hf_peft_config_loaded = had_adapters
+        for parent, name, child in places:
+            parent._modules[name] = child
+
+
+@contextmanager
+def with_base(model: Any, name: str) -> Iterator[None]:
+    """Within it, the configurations of the model's adapters name this checkpoint as their base."""
+    configs = model.peft_config
+    model.peft_config = copy.deepcopy(configs)
+    for config in model.peft_config.values():
+        config.base_model_name_or_path = name
+    try:
+        yield
+    finally:
+        model.peft_config = configs
+
+
+def base_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What a state dict is `without_adapters`."""
+    return {plain_name(key).replace(".original_module", ""): state[key] for key in state if not _is_adapters(key)}
 
 
 def active_adapter(model: Module) -> str:
@@ -130,6 +168,19 @@ def put_stacks_in_order(model: Module) -> None:
             names = list(module._parameters)
             if any(name in STACKS for name in names[names.index("down_proj") + 1 :]):
                 module._parameters["down_proj"] = module._parameters.pop("down_proj")
+
+
+def _task_head(model: Any) -> list[str]:
+    """The parameters of a classifier's head or the like, which a language model's checkpoint leaves random."""
+    if model.get_output_embeddings() is not None:
+        return []
+    body = set(model.base_model.parameters())
+    names = [name for name, each in model.named_parameters() if each not in body]
+    return [] if any(map(_is_adapters, names)) else names
+
+
+def _is_adapters(key: str) -> bool:
+    return ".lora_" in key or ".modules_to_save." in key
 
 
 def _stack_names(model: Module) -> list[str]:

@@ -11,7 +11,7 @@ from moefuse.lora._adapters import Adapter, LoraExperts
 from moefuse.lora._layout import PEFT_VERSION, Size, is_target, keys_of, options_for, pack_a, pack_b, size_in, unpack
 from moefuse.lora._plan import make_equal
 from moefuse.lora._projections import projections_of
-from moefuse.lora._state import base_of, changed_tensors, remember_loaded, require_fit, require_whole
+from moefuse.lora._state import base_of, changed_tensors, remember_changed, require_fit, require_whole
 
 
 def attach(model: Module, options: Mapping[str, Any]) -> None:
@@ -26,7 +26,7 @@ def attach(model: Module, options: Mapping[str, Any]) -> None:
         if adapters:
             make_equal([adapter.a for adapter in adapters.values()], module)
             replacements[module] = LoraExperts(module, rank=1)
-            replacements[module].adapters = torch.nn.ModuleDict(adapters)
+            replacements[module].adapters = torch.nn.ModuleDict(adapters).train(module.training)
     model.requires_grad_(False)
     # Layers may share a module of experts, and then share its adapters.
     for path, module in list(model.named_modules(remove_duplicate=False)):
@@ -55,7 +55,7 @@ def fill(model: Module, stored: Mapping[str, Tensor]) -> None:
         a, b = unpack(stored[key_a], stored[key_b], len(adapter.a))
         adapter.a.copy_(a)
         adapter.b.copy_(b)
-    remember_loaded(model, others := [key for key in stored if key not in factors])
+    remember_changed(model, others := [key for key in stored if key not in factors])
     for key in others:
         state[key].copy_(stored[key])
 

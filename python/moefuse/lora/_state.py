@@ -1,29 +1,37 @@
 """What a file of adapters holds beside the factors, and the checks on its way into and out of a model."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.modules.batchnorm import _NormBase
 
 from moefuse.lora._files import USE_PEFT
 from moefuse.nn.router import Router
 
-# The model's attribute for the names of base tensors that a file has changed, so that the next file has them too.
-_LOADED = "_loaded_with_adapters"
+# A module's attribute for the names of its tensors that differ from the base checkpoint's, though they may be frozen.
+_CHANGED = "_changed_with_adapters"
+
+#: A module of experts has these attributes once it has been trained without adapters, or has had some merged into it.
+TRAINED, MERGED = "_trained_in_full", "_has_merged_adapters"
 
 
 def changed_tensors(model: Module, adapters: Collection[Module]) -> list[str]:
-    """The names of all that training moves outside `adapters`: unfrozen parameters, and routers' balancing biases."""
+    """The names of all that training moves outside `adapters`: unfrozen parameters, biases that balance, statistics."""
     own = {id(parameter) for module in adapters for parameter in module.parameters()}
-    trained = [name for name, each in model.named_parameters() if each.requires_grad and id(each) not in own]
-    routers = [(name, each) for name, each in model.named_modules() if isinstance(each, Router)]
-    biases = [f"{name}.bias" for name, router in routers if router.bias is not None]
-    return list(dict.fromkeys([*trained, *biases, *vars(model).get(_LOADED, ())]))
+    names = [name for name, each in model.named_parameters() if each.requires_grad and id(each) not in own]
+    for path, module in model.named_modules():
+        moving = dict(module.named_buffers(recurse=False)) if isinstance(module, (Router, _NormBase)) else {}
+        names += [f"{path}.{name}".removeprefix(".") for name in (*moving, *vars(module).get(_CHANGED, ()))]
+    return list(dict.fromkeys(names))
 
 
-def remember_loaded(model: Module, names: Collection[str]) -> None:
-    vars(model)[_LOADED] = list(names)
+def remember_changed(model: Module, names: Iterable[str]) -> None:
+    """Every later file of the model's adapters then has these tensors too."""
+    for path, _, name in (each.rpartition(".") for each in names):
+        attributes = vars(model.get_submodule(path))
+        attributes[_CHANGED] = sorted({*attributes.get(_CHANGED, ()), name})
 
 
 def base_of(model: Module) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moefuse._layer.activations import ACTIVATIONS
 from moefuse._layer.experts import is_fp8, moe_experts
+from moefuse.nn._adapted import accept_wrapped_keys
 from moefuse.nn._fsdp_inputs import TakesRoutingWeights
 from moefuse.nn._initialization import uniform_
 
@@ -115,3 +116,7 @@ class Experts(TakesRoutingWeights):
             f"intermediate_size={self.intermediate_size}, activation={self.activation!r}, "
             f"bias={self.down_proj_bias is not None}, precision={self.precision!r}"
         )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        accept_wrapped_keys(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -10,6 +10,7 @@ from moefuse._layer.activations import ACTIVATIONS
 from moefuse._layer.experts import moe_experts
 from moefuse.formats import PackedWeights, quantize
 from moefuse.formats.packed import is_sharded, kernel_order
+from moefuse.nn._adapted import accept_wrapped_keys
 from moefuse.nn._float_experts import read_experts
 from moefuse.nn._fsdp_inputs import TakesRoutingWeights
 from moefuse.nn._quantized_state import header, require_like, saved_options, saved_version, take_version_1
@@ -85,7 +86,12 @@ class QuantizedExperts(TakesRoutingWeights):
         format: str | None = None,
         precision: str | None = None,
     ) -> Self:
-        """Quantises `Experts`, or the experts module of a Transformers model, which stays as it is."""
+        """Quantises `Experts`, or the experts module of a Transformers model, which stays as it is.
+
+        By default it keeps the `precision` of `Experts`.
+        """
+        if precision is None and activation_bits == 16:
+            precision = getattr(experts, "precision", None)
         options, (gate_up, down), biases = read_experts(experts)
         options = {"interleaved": False, "format": format, "precision": precision} | options
         experts_count, hidden, inner = down.shape
@@ -107,12 +113,19 @@ class QuantizedExperts(TakesRoutingWeights):
     def dequantize(self) -> Experts:
         """Float experts with the values that this module computes with."""
         sizes = (self.num_experts, self.hidden_size, self.intermediate_size)
-        experts = Experts(*sizes, **{name: getattr(self, name) for name in _GATING}, device="meta")
+        experts = Experts(
+            *sizes, **{name: getattr(self, name) for name in _GATING}, precision=self.precision, device="meta"
+        )
         for name in _STACKS:
             setattr(experts, name, torch.nn.Parameter(self._stack(name).dequantize()))
             if (bias := getattr(self, f"{name}_bias")) is not None:
                 setattr(experts, f"{name}_bias", torch.nn.Parameter(bias.to(self.dtype, copy=True)))
         return experts.train(self.training)
+
+    def reset_parameters(self) -> None:
+        raise RuntimeError(
+            "QuantizedExperts have no initial values: load a state dict, or initialise before quantising"
+        )
 
     def forward(
         self,
@@ -184,6 +197,7 @@ class QuantizedExperts(TakesRoutingWeights):
         destination.update({prefix + key: tensor for key, tensor in entries.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        accept_wrapped_keys(self, state_dict, prefix)
         version = saved_version(state_dict, prefix)
         if version == 1:
             stacks = {name: take_version_1(state_dict, prefix + name, self._stack(name)) for name in _STACKS}

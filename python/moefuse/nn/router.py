@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moefuse._library import require_tensors
-from moefuse._router.auxiliary import RouteWithLosses
+from moefuse._router.auxiliary import route_with_losses
 from moefuse._router.losses import as_flags, balance_loss, count_experts, z_loss
 from moefuse._router.route import choose, is_softmax
 from moefuse.nn._initialization import uniform_
@@ -144,7 +144,7 @@ class Router(torch.nn.Module):
         logits, options = self._logits(x), self._options(bias, expert_ids)
         if self.training and (self.balance_coefficient or self.z_coefficient) and logits.requires_grad:
             losses = state.on(logits.device).loss_scale, self.balance_coefficient, self.z_coefficient
-            weights, ids = RouteWithLosses.apply(logits, mask, *losses, *options)  # type: ignore[no-untyped-call]
+            weights, ids = route_with_losses(logits, mask, *losses, *options)
         else:
             weights, ids = choose(logits, *options)
         if mask is not None:
@@ -157,6 +157,8 @@ class Router(torch.nn.Module):
             if counts_load:
                 outside_checkpoint(state.on, ids.device)
                 add_once_(state.load, count_experts(ids, self.num_experts))
+        elif counts_load and torch._C._are_functorch_transforms_active():
+            raise RuntimeError("under torch.func a router cannot count the load for its bias: call its eval() first")
         elif is_new_call:
             state.last = _Call(logits, ids, mask, torch.is_grad_enabled(), _is_capturing(logits))
             if counts_load:

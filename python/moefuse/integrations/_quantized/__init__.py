@@ -5,6 +5,7 @@ every matrix of a checkpoint, `stored` reads and writes them, and `loading` and 
 """
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 from transformers import modeling_utils
@@ -23,6 +24,7 @@ def install() -> None:
     # Transformers' registry has one quantiser for each method, whatever the backend, and takes no second one.
     wrap_method(modeling_utils, "get_hf_quantizer", _get_quantizer)
     wrap_method(modeling_utils.PreTrainedModel, "save_pretrained", _save_pretrained)
+    wrap_method(modeling_utils.PreTrainedModel, "get_memory_footprint", _memory_footprint)
 
 
 def _get_quantizer(stock: Any, config: Any, given: Any, device_map: Any, *arguments: Any, **options: Any) -> Any:
@@ -34,7 +36,31 @@ def _get_quantizer(stock: Any, config: Any, given: Any, device_map: Any, *argume
     return quantizer, config, device_map
 
 
-def _save_pretrained(stock: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+def _save_pretrained(
+    stock: Any,
+    model: Any,
+    save_directory: Any,
+    is_main_process: bool = True,
+    state_dict: Any = None,
+    *more: Any,
+    **options: Any,
+) -> None:
+    """Transformers' own saves what a quantiser gives it, in place of the caller's state dict."""
+    require_known_stacks(model)
+    is_ours = isinstance(quantizer := getattr(model, "hf_quantizer", None), Quantizer)
+    with quantizer.saving(state_dict) if is_ours else nullcontext():  # type: ignore[union-attr]
+        stock(model, save_directory, is_main_process, state_dict, *more, **options)
+
+
+def _memory_footprint(stock: Any, model: Any, *arguments: Any, **options: Any) -> int:
+    """Transformers' own counts the floats that packed weights stand for."""
+    packed = [each for each in model.parameters() if isinstance(each, PackedWeights)]
+    apparent = sum(each.numel() * each.element_size() for each in packed)
+    real = sum(tensor.nbytes for each in packed for tensor in each.tensors().values())
+    return int(stock(model, *arguments, **options)) - apparent + real
+
+
+def require_known_stacks(model: Any) -> None:
     quantizer = getattr(model, "hf_quantizer", None)
     known = quantizer.stacks if isinstance(quantizer, Quantizer) else ()
     for name, parameter in () if model._hf_peft_config_loaded else model.named_parameters():
@@ -43,7 +69,6 @@ def _save_pretrained(stock: Any, model: Any, *arguments: Any, **options: Any) ->
                 f"{type(model).__name__} cannot save its packed {name}. It can if quantize_experts is given the whole "
                 "model, and no other library has quantised it."
             )
-    return stock(model, *arguments, **options)
 
 
 def adopt(model: Any, options: dict[str, Any]) -> None:

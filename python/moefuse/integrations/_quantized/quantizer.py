@@ -1,7 +1,8 @@
 """What `from_pretrained` and `save_pretrained` call for a model whose experts are `PackedWeights`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     """Puts `PackedWeights` into the stock experts modules, and decodes a checkpoint's other quantised matrices."""
 
     is_trainable = is_compileable = True
+    _to_save: dict[str, Tensor] | None = None
 
     def __init__(self, config: StoredConfig, task: Task) -> None:
         # Transformers then reads a tensor only when it is needed, and casts the float ones as for a float model.
@@ -122,21 +124,30 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def is_serializable(self) -> bool:
         return True
 
+    @contextmanager
+    def saving(self, state: dict[str, Tensor] | None) -> Iterator[None]:
+        """Within it, this is saved in place of the model's own state dict."""
+        self._to_save = state
+        try:
+            yield
+        finally:
+            self._to_save = None
+
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapters are saved.
-            return None, {}
-        state = model.state_dict()
-        if not any(isinstance(tensor, PackedWeights) for tensor in state.values()):  # Adapters were merged into all.
+            return self._to_save, {}
+        if not any(isinstance(each, PackedWeights) for each in model.parameters()):  # Adapters were merged into all.
             self.remove_quantization_config(model)
-            return None, {}
+            return self._to_save, {}
+        state = model.state_dict() if self._to_save is None else dict(self._to_save)
         stacks = stacks_of(model)
         tensors: dict[str, Tensor] = {}
         for name, stored in self.stacks.items():
-            if not isinstance(state.pop(name, None), PackedWeights):
+            if not isinstance(weights := state.pop(name, None), PackedWeights):
                 raise ValueError(
                     f"{name} is no longer quantised, while other experts are: call dequantize() on the model first"
                 )
-            packed = stacks[name].turn(stacks[name].weights.detach()).with_activation_bits(16)
+            packed = stacks[name].turn(weights.detach()).with_activation_bits(16)
             stored.require_fit(name, packed)
             tensors |= stored.write(packed)
         for name in self.dense:
