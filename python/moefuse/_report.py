@@ -84,8 +84,8 @@ def _row(name: str, module: Any, adapters: list[Any]) -> Row:
         if not on_backend(module.config):
             return _stock(name, module, described, f"experts_implementation is {backend!r}")
         fp8, reasons = backend == "moefuse_fp8", _reasons_in_transformers(module)
-    if described != "-" and not _are_fused(adapters, module):
-        reasons.append("PEFT adds the adapters to a copy of the weights: see integrations.peft.fuse_adapters")
+    if described != "-" and not takes_factors(module):
+        reasons.append("other code has replaced its forward, so PEFT adds the adapters to a copy of the weights")
 
     down, hidden, inner, dtype = _down_of(module)
     kernel, slower = kernels_for(down, hidden, inner, dtype, fp8)
@@ -124,12 +124,6 @@ def _describe(adapters: list[Any]) -> str:
         elif not each.disable_adapters and not each.merged:
             ranks += [(each.parameter_name, each.r[key]) for key in each.active_adapters if key in each.r]
     return ", ".join(f"{stack} r={rank}" for stack, rank in sorted(ranks, reverse=True)) or "-"
-
-
-def _are_fused(adapters: list[Any], experts: Any) -> bool:
-    """`integrations._peft_hooks` wraps the forward of PEFT's layers."""
-    hooked = all(isinstance(each, LoraExperts) or hasattr(type(each).forward, "__wrapped__") for each in adapters)
-    return hooked and takes_factors(experts)
 
 
 def _stock(name: str, module: Any, adapters: str, reason: str) -> Row:

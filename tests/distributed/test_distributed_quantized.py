@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from moefuse import lora, nn
@@ -114,8 +115,8 @@ def test_a_checkpoint_moves_between_layouts(device, format, tmp_path):
     dcp.save(ExpertParallel(copy.deepcopy(single)).state_dict(), checkpoint_id=tmp_path)
     plain = quantized(device, format, seed=1)
     for layer in plain, ExpertParallel(copy.deepcopy(plain), mesh_of(dist.get_world_size() // 2, 2)):
-        dcp.load(state := layer.state_dict(), checkpoint_id=tmp_path)
-        layer.load_state_dict(state)
+        dcp.load(state := get_model_state_dict(layer), checkpoint_id=tmp_path)
+        set_model_state_dict(layer, state)
         with torch.no_grad():
             assert_same(layer(x), single(x), 1e-5, "result")
     assert_identical(plain.state_dict(), single.state_dict())

@@ -416,3 +416,10 @@ def state_of(trainer):
 def test_training_resumes_under_another_world_size(before, saved_with, after, loaded_with, worlds, tmp_path):
     worlds[before].run(train_and_save, saved_with, tmp_path)
     worlds[after].run(load_and_train, loaded_with, tmp_path)
+
+
+@two_ranks
+@on_every_rank
+def test_adafactor_refuses_sharded_experts(device):
+    with pytest.raises(RuntimeError, match="one shard's norm"):
+        torch.optim.Adafactor(ExpertParallel(MoE(HIDDEN, INNER, EXPERTS, TOP_K)).parameters()).step()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
 _LIST_OPERATORS = re.compile(
@@ -69,7 +70,19 @@ def _stack_norms(_cls: type, operator: Any, _types: Any, arguments: Any, options
     return operator([wholes[place] for place in sorted(wholes)], *rest, **options or {})
 
 
+def _refuse_local_norms(optimizer: torch.optim.Optimizer, *_arguments: Any) -> None:
+    """PyTorch's Adafactor reads norms with `item`, which gives that of the rank's own shard."""
+    if isinstance(optimizer, torch.optim.Adafactor):
+        stacks = (each for group in optimizer.param_groups for each in group["params"] if each.dim() == 3)
+        if any(isinstance(each, DTensor) and each.to_local().shape != each.shape for each in stacks):
+            raise RuntimeError(
+                "torch.optim.Adafactor would scale the step of sharded experts by one shard's norm: "
+                "use another optimiser"
+            )
+
+
 def register() -> None:
+    register_optimizer_step_pre_hook(_refuse_local_norms)
     for name in filter(_LIST_OPERATORS.fullmatch, torch._C._dispatch_get_all_op_names()):
         torch.library.register_torch_dispatch(name, DTensor, _once_for_each_mesh)
     torch.library.register_torch_dispatch("aten::stack", DTensor, _stack_norms)

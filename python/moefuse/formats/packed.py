@@ -268,7 +268,7 @@ def _refusal(operation: str) -> RuntimeError:
     return RuntimeError(
         f"PackedWeights are frozen and quantised, and do not support {operation}. Only moefuse's layer computes with "
         "them, which in Transformers is experts_implementation='moefuse'. For float weights, as merging adapters "
-        "needs, call .dequantize() on them or on their model."
+        "needs, call .dequantize() on them or on their model. Under FSDP, name them in ignored_params."
     )
 
 

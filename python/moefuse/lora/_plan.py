@@ -1,18 +1,22 @@
-"""Adapters under Transformers' expert-parallel plan. They are whole and equal on all ranks, and each uses its share."""
+"""Adapters on experts that are already sharded. They are whole and equal on all ranks, and each uses its share."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moefuse.formats.packed import stored
+
 
 def make_equal(factors: Iterable[Tensor], experts: Any) -> None:
     """Gives new factors the first rank's values, whatever the ranks' seeds."""
-    if (mesh := _mesh_of_plan(experts)) is not None:
-        for factor in factors:
+    _mesh_of_plan(experts)  # It raises unless the plan keeps experts whole.
+    if (mesh := getattr(stored(getattr(experts, "down_proj", None)), "device_mesh", None)) is not None:
+        for factor, group in itertools.product(factors, mesh.get_all_groups()):
             if not factor.is_meta:
-                torch.distributed.broadcast(factor.detach(), group=mesh.get_group(), group_src=0)
+                torch.distributed.broadcast(factor.detach(), group=group, group_src=0)
 
 
 def own_share(factor: Tensor, experts: Any) -> Tensor:

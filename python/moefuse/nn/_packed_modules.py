@@ -68,16 +68,6 @@ def unpack_weights(module: torch.nn.Module, trainable: bool) -> None:
             setattr(module, name, torch.nn.Parameter(weights.dequantize().contiguous(), trainable))
 
 
-def keep_from_ddp(model: Any) -> None:
-    """DDP would flatten the packed weights to broadcast them. It knows them by name, which PEFT's wrappers change."""
-    names = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    for name in stacks_of(model):
-        path, _, attribute = name.replace(".base_layer", "").rpartition(".")
-        for outer in "", "base_model.model.", "_orig_mod.", "_orig_mod.base_model.model.":
-            names += [f"{outer}{path}{'.base_layer' * depth}.{attribute}" for depth in range(3)]
-    model._ddp_params_and_buffers_to_ignore = names
-
-
 def _read_version_1(module: Any, state: dict[str, Any], prefix: str, *_rest: Any) -> None:
     """Version 1 was that of a `QuantizedExperts` in the module's place."""
     if saved_version(state, prefix) != 1 or not isinstance(module.down_proj, PackedWeights):

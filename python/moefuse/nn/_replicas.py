@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from moefuse.formats import PackedWeights
+
 _wrappers: WeakKeyDictionary[torch.nn.Module, ref[torch.nn.Module]] = WeakKeyDictionary()
 
 
@@ -15,6 +17,9 @@ def _note_wrapper(parent: torch.nn.Module, name: str, child: torch.nn.Module | N
     is_wrapper = name == "_fsdp_wrapped_module" or (name == "module" and isinstance(parent, DistributedDataParallel))
     if is_wrapper and child is not None:
         _wrappers.update(dict.fromkeys(child.modules(), ref(parent)))
+        if isinstance(parent, DistributedDataParallel):  # It would flatten packed weights to broadcast them.
+            parameters = child.named_parameters(remove_duplicate=False)
+            parent.parameters_to_ignore.update(key for key, each in parameters if isinstance(each, PackedWeights))
 
 
 torch.nn.modules.module.register_module_module_registration_hook(_note_wrapper)

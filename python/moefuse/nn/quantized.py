@@ -110,6 +110,10 @@ class QuantizedExperts(TakesRoutingWeights):
     def down_proj(self) -> PackedWeights:
         return self._stack("down_proj")
 
+    # `torch.distributed.checkpoint` looks up each key of a state dict as an attribute.
+    format_version = property(lambda self: self._header()["format_version"])
+    options = property(lambda self: self._header()["options"])
+
     def dequantize(self) -> Experts:
         """Float experts with the values that this module computes with."""
         sizes = (self.num_experts, self.hidden_size, self.intermediate_size)
@@ -162,6 +166,9 @@ class QuantizedExperts(TakesRoutingWeights):
         names = ("num_experts", "hidden_size", "intermediate_size", *_OPTIONS, "precision")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) is not None)
 
+    def _header(self) -> dict[str, Tensor]:
+        return header({name: getattr(self, name) for name in _OPTIONS})
+
     def _parts(self, name: str) -> int:
         return 2 if name == "gate_up_proj" and ACTIVATIONS[self.activation] and not self.interleaved else 1
 
@@ -186,7 +193,7 @@ class QuantizedExperts(TakesRoutingWeights):
         return super()._apply(fn, recurse)  # type: ignore[no-any-return]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        entries = header({name: getattr(self, name) for name in _OPTIONS})
+        entries = self._header()
         for name in _STACKS:
             packed = self._stack(name)
             if self.activation_bits == 8:  # The plain order is a copy, and on the GPU it would double the weights.

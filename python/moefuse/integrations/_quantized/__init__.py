@@ -16,7 +16,7 @@ from moefuse.integrations._quantized.config import choose, own_config
 from moefuse.integrations._quantized.quantizer import Quantizer
 from moefuse.lora._layout import plain_name
 from moefuse.lora._projections import on_backend
-from moefuse.nn._packed_modules import keep_from_ddp, stacks_of
+from moefuse.nn._packed_modules import stacks_of
 
 
 @functools.cache
@@ -78,7 +78,6 @@ def adopt(model: Any, options: dict[str, Any]) -> None:
             stack.module.config._experts_implementation = "moefuse"
     for owner in _outermost_models(model):
         if (other := getattr(owner, "hf_quantizer", None)) is not None and not isinstance(other, Quantizer):
-            keep_from_ddp(owner)
             continue
         if other is not None:
             other.remove_quantization_config(owner)

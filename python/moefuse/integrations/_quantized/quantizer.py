@@ -19,7 +19,7 @@ from moefuse.integrations._quantized.plan import Dense, Plan, own_stored
 from moefuse.integrations._quantized.schemes import scheme_of, skip
 from moefuse.integrations._quantized.stored import Files, Stored
 from moefuse.lora._layout import plain_name
-from moefuse.nn._packed_modules import Stack, keep_from_ddp, stacks_of, unpack_weights
+from moefuse.nn._packed_modules import Stack, stacks_of, unpack_weights
 
 
 class Quantizer(HfQuantizer):  # type: ignore[misc]
@@ -107,12 +107,10 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def attach(self, model: Any) -> None:
         model.hf_quantizer, model.config.quantization_config = self, self.quantization_config
         self.conversions, model._weight_conversions = getattr(model, "_weight_conversions", None), []
-        keep_from_ddp(model)
 
     def remove_quantization_config(self, model: Any) -> None:
         super().remove_quantization_config(model)
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
-        vars(model).pop("_ddp_params_and_buffers_to_ignore", None)
         model._weight_conversions = self.conversions
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
