@@ -21,9 +21,7 @@ FORMS = {
 
 
 def experts_bytes(model: torch.nn.Module) -> int:
-    stacks = [weights for name, weights in model.named_parameters() if ".experts." in name]
-    held = [each.tensors().values() if isinstance(each, moefuse.PackedWeights) else [each] for each in stacks]
-    return sum(tensor.nbytes for tensors in held for tensor in tensors)
+    return sum(tensor.nbytes for name, tensor in model.state_dict().items() if ".experts." in name)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -9,7 +9,6 @@ from torch import Tensor
 from moefuse._library import cast_type
 
 MAX_GROUPS = 4096
-MAX_TOP_K = 64
 MAX_RANK = 2**16
 MAX_ROWS = 2**31 - 1
 MAX_WIDTH = 2**30
@@ -18,11 +17,6 @@ MAX_WIDTH = 2**30
 def require_limit(name: str, what: str, size: int, limit: int) -> None:
     if size > limit:
         raise ValueError(f"{name} has {size} {what}, but the limit is {limit}")
-
-
-def require_few_slots(name: str, ids: Tensor) -> None:
-    require_limit(name, "experts per token", ids.shape[-1] if ids.dim() else 0, MAX_TOP_K)
-    require_limit(name, "slots", ids.numel(), MAX_ROWS)
 
 
 def require_small_operands(**operands: Tensor) -> None:

@@ -59,7 +59,7 @@ class _ForTransforms(_RouteWithLosses):
     """The one form that `torch.func` accepts. It costs the host more."""
 
     generate_vmap_rule = True
-    forward = staticmethod(_forward)
+    forward = staticmethod(_forward)  # type: ignore[assignment]
     setup_context = staticmethod(_set_up)  # type: ignore[assignment]
 
 

@@ -75,7 +75,7 @@ def _cast_inputs(dtype: torch.dtype, spared: tuple[Any, ...], _module: object, a
 
 def _surrounds(unit: Any, shard: Tensor) -> bool:
     stacks = (each for module in unit.modules for each in module.parameters() if isinstance(each, DTensor))
-    return any(torch._C._is_alias_of(each._local_tensor, shard) for each in stacks)
+    return any(torch._C._is_alias_of(each._local_tensor, shard) for each in stacks)  # type: ignore[attr-defined]
 
 
 def _divisor_over_mean(unit: Any) -> float:

@@ -122,6 +122,11 @@ class PackedWeights(Tensor):
         """The plain tensors inside, by attribute."""
         return {name: tensor for name in TENSORS if (tensor := getattr(self, name)) is not None}
 
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """What it really takes, and not what the floats would."""
+        return sum(tensor.nbytes for tensor in self.tensors().values())
+
     def to_local(self) -> "PackedWeights":
         """This rank's experts, where the tensors inside are DTensors."""
         return self._map(lambda tensor: tensor.to_local())  # type: ignore[attr-defined]

@@ -141,7 +141,9 @@ def _find_experts(model: Module) -> dict[str, dict[str, Projection]]:
                 raise ValueError(f"{name} is offloaded, and cannot take adapters: use a device_map that holds it")
             experts[name] = projections
     if not experts:
-        raise ValueError("model has neither moefuse's experts nor any on Transformers' experts interface")
+        raise ValueError(
+            "model has neither moefuse's experts nor any on Transformers' experts interface, where DBRX's are not"
+        )
     if "" in experts:
         raise ValueError("model is itself a module of experts and cannot be replaced: wrap it in LoraExperts")
     return experts

@@ -21,7 +21,7 @@ def changed_tensors(model: Module, adapters: Collection[Module]) -> list[str]:
     """The names of all that training moves outside `adapters`: unfrozen parameters, biases that balance, statistics."""
     own = {id(parameter) for module in adapters for parameter in module.parameters()}
     names = [name for name, each in model.named_parameters() if each.requires_grad and id(each) not in own]
-    for path, module in model.named_modules():
+    for path, module in model.named_modules(memo=set(adapters)):
         moving = dict(module.named_buffers(recurse=False)) if isinstance(module, (Router, _NormBase)) else {}
         names += [f"{path}.{name}".removeprefix(".") for name in (*moving, *vars(module).get(_CHANGED, ()))]
     return list(dict.fromkeys(names))

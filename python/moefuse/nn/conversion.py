@@ -33,7 +33,7 @@ def quantize_experts(
     stacks = stacks_of(model)
     if not places and not stacks:
         raise ValueError(
-            f"{type(model).__name__} holds no float experts. "
+            f"{type(model).__name__} holds no float experts in stacks of weights, which DBRX's are not. "
             "For a module that is itself the experts, use QuantizedExperts.from_float."
         )
     for same in places.values():

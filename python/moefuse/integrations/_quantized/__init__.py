@@ -55,9 +55,8 @@ def _save_pretrained(
 def _memory_footprint(stock: Any, model: Any, *arguments: Any, **options: Any) -> int:
     """Transformers' own counts the floats that packed weights stand for."""
     packed = [each for each in model.parameters() if isinstance(each, PackedWeights)]
-    apparent = sum(each.numel() * each.element_size() for each in packed)
-    real = sum(tensor.nbytes for each in packed for tensor in each.tensors().values())
-    return int(stock(model, *arguments, **options)) - apparent + real
+    excess = sum(each.numel() * each.element_size() - each.nbytes for each in packed)
+    return int(stock(model, *arguments, **options)) - excess
 
 
 def require_known_stacks(model: Any) -> None:

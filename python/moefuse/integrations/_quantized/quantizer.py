@@ -85,8 +85,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if self.task == "decode" or param_name not in self.stacks:
             return param.element_size()
-        tensors = self.stacks[param_name].empty(self.dtype, "meta").tensors().values()
-        return sum(tensor.nbytes for tensor in tensors) / param.numel()
+        return self.stacks[param_name].empty(self.dtype, "meta").nbytes / param.numel()
 
     def param_needs_quantization(self, model: Any, param_name: str, **_others: Any) -> bool:
         return self.task == "quantize" and param_name in self.stacks
