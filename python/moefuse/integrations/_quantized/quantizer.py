@@ -1,7 +1,8 @@
 """What `from_pretrained` and `save_pretrained` call for a model whose experts are `PackedWeights`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,13 +19,14 @@ from moefuse.integrations._quantized.plan import Dense, Plan, own_stored
 from moefuse.integrations._quantized.schemes import scheme_of, skip
 from moefuse.integrations._quantized.stored import Files, Stored
 from moefuse.lora._layout import plain_name
-from moefuse.nn._packed_modules import Stack, keep_from_ddp, stacks_of, unpack_weights
+from moefuse.nn._packed_modules import Stack, stacks_of, unpack_weights
 
 
 class Quantizer(HfQuantizer):  # type: ignore[misc]
     """Puts `PackedWeights` into the stock experts modules, and decodes a checkpoint's other quantised matrices."""
 
     is_trainable = is_compileable = True
+    _to_save: dict[str, Tensor] | None = None
 
     def __init__(self, config: StoredConfig, task: Task) -> None:
         # Transformers then reads a tensor only when it is needed, and casts the float ones as for a float model.
@@ -83,8 +85,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if self.task == "decode" or param_name not in self.stacks:
             return param.element_size()
-        tensors = self.stacks[param_name].empty(self.dtype, "meta").tensors().values()
-        return sum(tensor.nbytes for tensor in tensors) / param.numel()
+        return self.stacks[param_name].empty(self.dtype, "meta").nbytes / param.numel()
 
     def param_needs_quantization(self, model: Any, param_name: str, **_others: Any) -> bool:
         return self.task == "quantize" and param_name in self.stacks
@@ -105,12 +106,10 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def attach(self, model: Any) -> None:
         model.hf_quantizer, model.config.quantization_config = self, self.quantization_config
         self.conversions, model._weight_conversions = getattr(model, "_weight_conversions", None), []
-        keep_from_ddp(model)
 
     def remove_quantization_config(self, model: Any) -> None:
         super().remove_quantization_config(model)
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
-        vars(model).pop("_ddp_params_and_buffers_to_ignore", None)
         model._weight_conversions = self.conversions
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -122,21 +121,30 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def is_serializable(self) -> bool:
         return True
 
+    @contextmanager
+    def saving(self, state: dict[str, Tensor] | None) -> Iterator[None]:
+        """Within it, this is saved in place of the model's own state dict."""
+        self._to_save = state
+        try:
+            yield
+        finally:
+            self._to_save = None
+
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapters are saved.
-            return None, {}
-        state = model.state_dict()
-        if not any(isinstance(tensor, PackedWeights) for tensor in state.values()):  # Adapters were merged into all.
+            return self._to_save, {}
+        if not any(isinstance(each, PackedWeights) for each in model.parameters()):  # Adapters were merged into all.
             self.remove_quantization_config(model)
-            return None, {}
+            return self._to_save, {}
+        state = model.state_dict() if self._to_save is None else dict(self._to_save)
         stacks = stacks_of(model)
         tensors: dict[str, Tensor] = {}
         for name, stored in self.stacks.items():
-            if not isinstance(state.pop(name, None), PackedWeights):
+            if not isinstance(weights := state.pop(name, None), PackedWeights):
                 raise ValueError(
                     f"{name} is no longer quantised, while other experts are: call dequantize() on the model first"
                 )
-            packed = stacks[name].turn(stacks[name].weights.detach()).with_activation_bits(16)
+            packed = stacks[name].turn(weights.detach()).with_activation_bits(16)
             stored.require_fit(name, packed)
             tensors |= stored.write(packed)
         for name in self.dense:
