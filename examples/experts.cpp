@@ -57,18 +57,21 @@ int main(int count, char** words) {
   // The schemas follow the `fields` in csrc/ops/layer: layer.h, forward.cpp and backward.h.
   constexpr auto kNone = std::nullopt;
   constexpr int64_t kFloats = 0, kSwiglu = 0;
+  const auto some = [](const Tensor& tensor) { return std::optional(tensor); };  // for a `Tensor?`
   const auto call_layer = [&](const char* name, int results, const auto&... more) {
-    return call(
-        name, results, x, /*offs*/ kNone, weights,  //
-        gate_up, /*quantised*/ kNone, kNone, kNone, kFloats, /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,
-        /*up*/ kNone, kNone, kNone, kNone, kFloats,  //
-        down, /*quantised*/ kNone, kNone, kNone, kFloats, /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,
-        kSwiglu, /*interleaved*/ false, /*limit*/ kNone, /*alpha*/ 1.0, /*scale_inputs*/ false, /*fp8*/ false,
-        /*tf32*/ false, /*autocast*/ kNone, more...);
+    return call(name, results, x, /*offs*/ kNone, some(weights),                            //
+                some(gate_up), /*scales*/ kNone, kNone, kNone, kFloats,                     //
+                /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,                    //
+                /*up*/ kNone, kNone, kNone, kNone, kFloats,                                 //
+                some(down), /*scales*/ kNone, kNone, kNone, kFloats,                        //
+                /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,                    //
+                kSwiglu, /*interleaved*/ false, /*limit*/ kNone, /*alpha*/ 1.0,             //
+                /*scale_inputs*/ false, /*fp8*/ false, /*tf32*/ false, /*autocast*/ kNone,  //
+                more...);
   };
-  const auto kept = call_layer("moefuse::_experts", 5, ids, /*shared*/ kNone, /*shared_weight*/ 1.0, /*keep_h*/ true,
-                               /*deterministic*/ false);
-  const auto grads = call_layer("moefuse::_experts_backward", 11, /*grad*/ x, kept[1], kept[2], kept[3], kept[4],
+  const auto kept = call_layer("moefuse::_experts", 5, some(ids), /*shared*/ kNone, /*shared_weight*/ 1.0,
+                               /*keep_h*/ true, /*deterministic*/ false);
+  const auto grads = call_layer("moefuse::_experts_backward", 11, /*grad*/ x, some(kept[1]), kept[2], kept[3], kept[4],
                                 /*for x, weights, gate_up*/ true, true, true, /*up*/ false, /*down*/ true,
                                 /*biases*/ false, false, /*LoRA*/ false, false, false, false);
   print("out", kept[0]);

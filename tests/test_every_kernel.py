@@ -145,7 +145,10 @@ def test_decoding_to_scratch(cuda, force, dtype, bits, hidden):
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 @pytest.mark.parametrize(
     ("decoder", "format"),
-    [*product(["hopper"], ["nvfp4", "fp8_block"]), *product(["thin"], ["mxfp4", "int8", "int4_zeros", "int8_zeros"])],
+    [
+        *product(["hopper"], ["mxfp4", "nvfp4", "fp8_block"]),
+        *product(["thin"], ["mxfp4", "int8", "int4_zeros", "int8_zeros"]),
+    ],
 )
 def test_decoding_in_a_gemm(cuda, force, dtype, decoder, format):
     force(decoder=DECODERS[decoder])

@@ -41,7 +41,7 @@ struct ColumnScales {
   MOEFUSE_INLINE const float* of(int group, int column) const {
     const int block = column < part_columns ? column / kFp8Block
                                             : ceil_div(part_columns, kFp8Block) + (column - part_columns) / kFp8Block;
-    return data + group * group_stride + block * column_stride;
+    return data + group * group_stride + int64_t{block} * column_stride;
   }
 };
 

@@ -20,7 +20,6 @@ struct Overrides {
   std::atomic<int> decoder{-1};    // packed weights go to 0: scratch; 1: the Hopper GEMM; 2: the thin GEMM; -1 chooses
   std::atomic<int> fp8_wgrad{-1};  // 1: wgrad in FP8; 0: in 16 bits; -1 chooses
   std::atomic<int> torch_products{-1};  // 1: the layer's large products are PyTorch's; 0: they are not; -1 chooses
-  std::atomic<int> lab{0};
   std::atomic<int> band{-1};  // strips that a block-sparse product streams x past; 0: no streaming; -1 chooses
 };
 

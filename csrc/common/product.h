@@ -60,10 +60,6 @@ struct Extension {
 struct Forecast {
   Indices groups;
   int count = 0;
-
-  // The codes that the next product will read for those groups, if it has any.
-  const void* later = nullptr;
-  int64_t later_group_bytes = 0;
 };
 
 // The groups that one launch computes. Rows past the last group count as one group more.

@@ -49,7 +49,7 @@ Tensor fp8_sums(const Fp8Product& product, int group, Range rows, Range depth) {
   const ColumnScales& scales = product.b_scales;
   const Tensor b = matrix_of(pairs.columns.count, 2 * depth.size(), [&](int column, int i) {
     return code(pairs.b, group, column, first + i) *
-           (scales.data ? scales.of(group, column)[i / kFp8Block * scales.depth_stride] : 1);
+           (scales.data ? scales.of(group, column)[int64_t{i} / kFp8Block * scales.depth_stride] : 1);
   });
   const Tensor sums = torch::stable::empty({rows.size(), pairs.columns.count}, kRealType<float>);
   multiply_into(sums, a, torch::stable::transpose(b, 0, 1));
@@ -67,7 +67,7 @@ void run(const CastRows& cast) {
 
 void run(const CastMatrices& cast) {
   const int down = ceil_div(cast.lines, kFp8Block), along = ceil_div(cast.length, kFp8Block);
-  in_parallel(int64_t{cast.groups} * down * along, kFp8Block * kFp8Block, [&](int64_t block) {
+  in_parallel(int64_t{cast.groups} * down * along, int64_t{kFp8Block} * kFp8Block, [&](int64_t block) {
     const int64_t group = block / along / down, top = block / along % down, left = block % along;
     const auto line_of = [&](int i) { return top * kFp8Block + i / kFp8Block; };
     const auto place_of = [&](int i) { return left * kFp8Block + i % kFp8Block; };
@@ -102,13 +102,13 @@ void run(const ListPanels& list) {
 }
 
 void run(const CastSlots& cast) {
-  const int64_t width = cast.width(), blocks = cast.parts * cast.part_blocks();
+  const int64_t width = cast.width(), blocks = int64_t{cast.parts} * cast.part_blocks();
   in_parallel(cast.panels.most, width * kFp8Block, [&](int64_t panel) {
     const Panels::Rows rows = cast.panels.rows[panel];
     for (int64_t row = rows.first; cast.row_codes && row < rows.first + rows.count; ++row) {
       for (int block = 0; block < blocks; ++block) {
         const int first = block % cast.part_blocks() * kFp8Block;
-        const int64_t start = row * width + block / cast.part_blocks() * cast.part_width + first;
+        const int64_t start = row * width + block / cast.part_blocks() * int64_t{cast.part_width} + first;
         cast.row_scales[int64_t{block} * cast.order.rows + row] = cast_together(
             kFp8Block, power_scale,
             [&](int i) { return first + i < cast.part_width ? cast.source.get<float>(start + i) : 0.f; },

@@ -170,7 +170,7 @@ void run(const Fp8Product& product, const AnyEpilogue& epilogue) {
   with_type(pairs.dtype, [&](auto type) {
     using T = decltype(type);
     finish_groups<T>(pairs, epilogue, pairs.window, [&](int group, Range rows, Range depth) {
-      const Tensor sums = fp8_sums(product, group, rows, depth);
+      Tensor sums = fp8_sums(product, group, rows, depth);
       add_extensions<T>(sums, pairs, group, rows);
       return sums;
     });

@@ -41,15 +41,6 @@ __device__ __forceinline__ void copy_chunk_if(bool condition, uint32_t to, const
   }
 }
 
-// From Hopper on, has L2 fetch these bytes, with both ends rounded down to whole chunks.
-__device__ __forceinline__ void prefetch_chunks([[maybe_unused]] const void* first, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  const uintptr_t address = reinterpret_cast<uintptr_t>(first);
-  const int size = (address % 16 + bytes) / 16 * 16;
-  if (size > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address / 16 * 16), "r"(size));
-#endif
-}
-
 // Makes one batch of the copies that this thread has started since the last.
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -11,7 +11,7 @@ enum Decoder { kScratch, kHopper, kThin };  // as `Overrides::decoder` numbers t
 
 // In rows for each expert. A kernel decodes a weight again for each tile of rows, which scratch does once.
 constexpr int kMostThinRows = 64, kMostThinRowsOnHopper = 8;
-constexpr int kMostHopperRows = 768;
+constexpr int kMostHopperRows = 384;
 
 }  // namespace
 

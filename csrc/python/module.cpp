@@ -35,6 +35,5 @@ PYBIND11_MODULE(_native, module) {
   module.def(
       "portable_is_forced", [] { return moefuse::overrides().portable.load(); },
       "Whether `force` or MOEFUSE_PORTABLE keeps Hopper GPUs from their own kernels.");
-  module.def("lab", [](int lab) { moefuse::overrides().lab = lab; });
   bind_block_plan(module);
 }

@@ -1,6 +1,7 @@
 """Megatron-Core's own MoELayer, DDP and distributed checkpoints, with its experts and with moefuse's."""
 
 import multiprocessing
+import queue
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -217,8 +218,8 @@ def test_distributed_checkpoints_open_both_ways(device, first, second, singleton
         # It writes from child processes, which a daemon may not have.
         with (
             mock.patch.dict(multiprocessing.current_process()._config, daemon=False),
-            # A plain queue serves them. A manager's would outlive the rank.
-            mock.patch("multiprocessing.context.BaseContext.Manager", return_value=multiprocessing),
+            # A plain queue takes their results. A manager's would outlive the rank.
+            mock.patch("multiprocessing.context.BaseContext.Manager", return_value=queue),
         ):
             dist_checkpointing.save(sharded(layer), tmp_path / name)
 

@@ -104,8 +104,8 @@ struct ActivateGrad {
     template <int V>
     MOEFUSE_INLINE T* in_dh(bool alternates, Cursor cursor, Visit visit, int which) const {
       const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
-      const uintptr_t in_h = address(shifted(cursor.h, input_shift<V>(alternates, visit, which)));
-      return reinterpret_cast<T*>(in_h + (address(this->args.dh) - address(this->args.h)));
+      const T* in_h = shifted(cursor.h, input_shift<V>(alternates, visit, which));
+      return reinterpret_cast<T*>(advance<char>(in_h, address(this->args.dh) - address(this->args.h)));
     }
 
     template <int V>

@@ -2,7 +2,6 @@
 //
 // One token has few tiles, so each is cut into four CTAs, small enough for all to be resident at once and to spread
 // evenly. A CTA has 32 columns that the epilogue needs together: two strips, each shared by two warps.
-#include "common/overrides.h"
 #include "cuda/portable/finish_rows.cuh"
 #include "cuda/portable/gemm.h"
 #include "cuda/portable/thin_strip.cuh"
@@ -15,34 +14,18 @@ using Epilogues = std::variant<Store, Activate>;
 
 constexpr int kSlabs = 2, kStrip = 16, kQuarters = kSlab / kStrip;
 constexpr int kThreads = 4 * kWarp;
-constexpr int kWarmBytes = 16 * 1024;  // for each CTA
 
 union alignas(16) Shared {
   Stage rings[kThreads / kWarp][kStages];
   float sums[kRows][kSlabs * kSlab + 4];
 };
 
-// Between kernels memory would be idle. Each CTA has it bring a piece of the forecast's weights into L2.
-__device__ __forceinline__ void warm_up(const Product& product, const void* codes, int64_t group_bytes, int piece) {
-  const Forecast& forecast = product.forecast;
-  if (forecast.count == 0 || !codes || threadIdx.x >= kWarp) return;
-  const int64_t group = forecast.groups[blockIdx.x % forecast.count];
-  const int64_t first = (int64_t{blockIdx.x / forecast.count} * kWarp + threadIdx.x) * (piece / kWarp);
-  if (within(group, int64_t{product.groups}) && first < group_bytes)
-    prefetch_chunks(advance<const char>(codes, group * group_bytes + first),
-                    min(group_bytes - first, int64_t{piece / kWarp}));
-}
-
 template <class T>
 __global__ __launch_bounds__(kThreads, 6) void thin_gemm(const __grid_constant__ Params params,
                                                          const __grid_constant__ Epilogues any) {
   __shared__ Shared shared;
   const Product& product = params.packed.product;
-  if (!product.ends_settled) {
-    const PackedMatrices& w = params.packed.w;
-    if (!(params.lab & 8)) warm_up(product, w.codes, w.rows * w.line_bytes, kWarmBytes);
-    await_inputs();
-  }
+  if (!product.ends_settled) await_inputs();
   const int index = blockIdx.x / kQuarters, quarter = blockIdx.x % kQuarters, warp = uniform(threadIdx.x / kWarp);
   const Tile tile = Scheduler(product, params.tiling).find(index / 2, index % 2);
   if (tile.done() || !tile.has_rows_from(0)) return await_inputs();
@@ -60,8 +43,6 @@ __global__ __launch_bounds__(kThreads, 6) void thin_gemm(const __grid_constant__
       tile.has_rows_from(kBatch) ? strip.template multiply<Decoder, kBatches>(sums)
                                  : strip.template multiply<Decoder, 1>(sums);
     });
-    if (!(params.lab & 16))
-      warm_up(product, product.forecast.later, product.forecast.later_group_bytes, kWarmBytes * 3 / 2);
     if (warp % 2) strip.add_extensions(sums);
   }
   await_inputs();
@@ -109,7 +90,7 @@ bool can_load(const PackedProduct& packed, const AnyEpilogue& epilogue) {
 void multiply(Context& context, const PackedProduct& packed, const AnyEpilogue& any) {
   using namespace thin;
   const Product& product = packed.product;
-  const Params params = {packed, Tiling(product, kRows, kSlabs), packed.w.column_shift(), overrides().lab};
+  const Params params = {packed, Tiling(product, kRows, kSlabs), packed.w.column_shift()};
   const Store* store = std::get_if<Store>(&any);
   const Epilogues epilogue = store ? Epilogues(*store) : std::get<Activate>(any);
   // Each group may leave one tile without a partner.

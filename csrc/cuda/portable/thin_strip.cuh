@@ -26,7 +26,6 @@ struct Params {
   PackedProduct packed;
   Tiling tiling;
   int column_shift;
-  int lab;
 };
 
 template <class T>
@@ -63,15 +62,18 @@ class Strip {
       rows[batch] = settled(advance<const uint8_t>(
           product_.a.data, max(gathered(product_.gather, row), 0) * product_.a.outer_stride * sizeof(T)));
     }
+    const bool has_row = tile_.has_rows_from(lane_index() / 4);  // The others spare L1 their loads.
     // Past the end of a line its last inputs come again, and meet zeros.
     const auto inputs_at = [&](int batch, int byte) {
       return reinterpret_cast<const uint4*>(rows[batch] +
                                             unsigned(min(byte, w_.line_bytes - kLaneBytes)) * (16 / kBits));
     };
     int byte = begin_ + own_byte();
-    uint4 inputs[kEighths];  // of a single batch, a step ahead
+    uint4 inputs[kEighths] = {};  // of a single batch, a step ahead
 #pragma unroll
-    for (int eighth = 0; eighth < kEighths; ++eighth) inputs[eighth] = inputs_at(0, byte)[eighth];
+    for (int eighth = 0; eighth < kEighths; ++eighth) {
+      if (has_row) inputs[eighth] = inputs_at(0, byte)[eighth];
+    }
 
 #pragma unroll 1
     for (int left = end_ - begin_, stage = 0, spent = kStages - 1; left > 0; left -= kStepBytes, byte += kStepBytes) {
@@ -89,7 +91,7 @@ class Strip {
         const uint4 lower = decoders[1](&codes[1].x + eighth * kBits / 4);
         if constexpr (kCount == 1) {
           add(sums[0], upper, lower, inputs[eighth]);
-          inputs[eighth] = inputs_at(0, byte + kStepBytes)[eighth];
+          if (has_row) inputs[eighth] = inputs_at(0, byte + kStepBytes)[eighth];
         } else {
 #pragma unroll
           for (int batch = 0; batch < kCount; ++batch) add(sums[batch], upper, lower, inputs_at(batch, byte)[eighth]);

@@ -20,7 +20,9 @@ __device__ __forceinline__ void warm_up(const Params& params) {
   const int64_t group_bytes = product.b.group_stride * sizeof(uint16_t), piece = params.warm_bytes / kWarp;
   const int64_t first = (blockIdx.x / product.forecast.count * kWarp + lane_index()) * piece;
   if (!within(group, int64_t{product.groups}) || first >= group_bytes) return;
-  prefetch_chunks(advance<const char>(product.b.data, group * group_bytes + first), min(piece, group_bytes - first));
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(product.b.data) +
+                                                                  group * group_bytes + first),
+               "r"(int(min(piece, group_bytes - first))));
 }
 
 template <class Loop, class Epilogue, bool kTransposes>

@@ -44,26 +44,6 @@ __device__ __forceinline__ void trim_slab(Slab& slab, int begin, int end) {
   }
 }
 
-// The consumers ask for a block's scales only a block ahead, which is time enough for L2 but not for memory.
-template <Major kB>
-__device__ __forceinline__ void prefetch_scales(const Params& params, const Tile& tile, int depth) {
-  const ScalePlaces& places = params.scales;
-  const uint8_t* scales = places.data + tile.group * places.group_bytes;
-  if constexpr (kB == Major::kDepth) {  // A slab's are contiguous, for all of the depth.
-    if (depth > 0 || lane_index() >= tile.slabs) return;
-    const int row = params.product.columns.stored(tile.column0 + lane_index() * kSlab);
-    prefetch_chunks(scales + places.of_row(row),
-                    places.of_row(row + kSlab - 1) - places.of_row(row) + places.row_bytes);
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const unsigned column = tile.column0 + i / 2 * max(tile.slabs - 1, 0) * kSlab;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(
-          scales + (places.of_row(depth + i % 2 * kWarp + lane_index()) + places.of_column(column))));
-    }
-  }
-}
-
 template <Feed kFeed, Major kA, Major kB>
 __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params) {
   const Product& product = params.product;
@@ -96,7 +76,6 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
       const bool shares = tile.shares_b && !trims, packed = kFeed == Feed::kPacked && part == 0;
       const bool up_is_apart = kFeed == Feed::kHalves && kA == Major::kDepth && product.b_up && part == 0;
 
-      if (packed && !(params.lab & 32)) prefetch_scales<kB>(params, tile, depth);
       Stage& stage = shared.stage(ring);
       Barrier& landed = trims ? shared.edge : shared.full[ring.slot()];
       shared.empty[ring.slot()].wait(ring.empty_parity());

@@ -141,17 +141,6 @@ Launch prepare(Context& context, const PackedProduct& packed, int widest) {
   params.b[0] =
       tensor_map<3>(w.codes, 1, {line, w.rows, w.groups}, {line, line * w.rows}, dim3(kSlab / 8 * w.bits, kSlab), true);
   params.code_bits = w.bits;
-  params.lab = overrides().lab;
-  const unsigned bytes = w.scale_type.bytes, row_bytes = w.blocks_across * bytes;
-  params.scales = {static_cast<const uint8_t*>(w.scales),
-                   w.parts * w.blocks_down * row_bytes,
-                   row_bytes,
-                   bytes,
-                   w.rows - 1,
-                   w.part_rows,
-                   (unsigned(w.blocks_down) << w.row_shift()) - w.part_rows,
-                   w.row_shift(),
-                   w.column_shift()};
   params.streams_b = false;  // Each line of L2 serves several blocks.
   return launch;
 }

@@ -19,22 +19,6 @@ constexpr int kConsumerWarps = 4 * kConsumerGroups;
 constexpr int kGatherWarps = kConsumerGroups;  // Each fills one slab of A.
 constexpr int kThreads = (1 + kConsumerGroups) * kWarpgroup;
 
-// Where the scale of a packed weight lies, in a few instructions.
-struct ScalePlaces {
-  const uint8_t* data;
-  unsigned group_bytes, row_bytes, bytes;  // of a matrix's scales, of a row of blocks, of one
-  int last_row, part_rows;
-  unsigned gap;  // the rows that would fill the first part's last block
-  int row_shift, column_shift;
-
-  // Each gives its term of the offset in bytes. A row past the last takes that one's scales.
-  __device__ unsigned of_row(int row) const {
-    row = min(row, last_row);
-    return ((row + (row >= part_rows ? gap : 0)) >> row_shift) * row_bytes;
-  }
-  __device__ unsigned of_column(unsigned column) const { return (column >> column_shift) * bytes; }
-};
-
 struct Params {
   CUtensorMap a[1 + Product::kExtensions], b[1 + Product::kExtensions];  // the product's own, then its extensions'
   CUtensorMap b_up;
@@ -46,8 +30,6 @@ struct Params {
   int warm_bytes;     // of B, for each CTA to prefetch on the product's forecast
   int* tickets;       // a counter, if tiles go to whichever cluster is free
   int code_bits;      // of B, if it is packed
-  ScalePlaces scales;
-  int lab;
 
   __device__ void prefetch_maps() const {
     if (loads && !product.gather.index) prefetch_map(a[0]);

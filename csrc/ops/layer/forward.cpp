@@ -59,7 +59,6 @@ Projected run_experts(Rows& rows, Tensor* h) {
   }();
 
   rows.ends_settled = true;
-  rows.forecast.later = nullptr;
   Tensor out = rows.empty(layer.width);
   const Tensor down_thin = low_rank(rows, act, layer.down, Pass::kForward);
   // With a plan it is the combine that weighs the rows.
@@ -105,12 +104,7 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
   }
 
   device.run(sort);
-  if (layer.slots() <= layer.experts) {
-    const Tensor& down = *layer.down.w.data;
-    rows.forecast = {indices(ids), layer.slots()};
-    if (!layer.down.w.is_float())
-      rows.forecast.later = down.data_ptr(), rows.forecast.later_group_bytes = down.stride(0);
-  }
+  if (layer.slots() <= layer.experts) rows.forecast = {indices(ids), layer.slots()};
   const Projected projected = run_experts(rows, kept_h);
   const Tensor out = empty(x, sizes_of(x), layer.type);
   device.run(combine(floats(projected.rows), out));

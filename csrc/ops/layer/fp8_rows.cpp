@@ -40,7 +40,7 @@ const Panels& Fp8Panels::panels() {
   const int most = Panels::most_for(rows_.order);
   lists_ = empty(rows_.layer.x, {2 * most + rows_.order.experts}, ScalarType::Int);
   auto* data = static_cast<int32_t*>(lists_->data_ptr());
-  panels_ = {most, data + 2 * most, reinterpret_cast<Panels::Rows*>(data)};
+  panels_ = {most, data + int64_t{2} * most, reinterpret_cast<Panels::Rows*>(data)};
   rows_.device.run(ListPanels{rows_.order, panels_});
   return panels_;
 }
@@ -50,7 +50,7 @@ CastSlots Fp8Panels::start_cast(Input& slots, int dgrad_parts) {
   CastSlots cast = {rows_.order, panels(), parts, slots.width() / parts, floats(slots.values)};
   if (dgrad_parts) {
     const int height = rows_.order.rows, blocks = parts * cast.part_blocks();
-    slots.fp8 = {empty(slots.values, {height, blocks * kFp8Block}, ScalarType::Byte),
+    slots.fp8 = {empty(slots.values, {height, int64_t{blocks} * kFp8Block}, ScalarType::Byte),
                  empty(slots.values, {blocks, height}, ScalarType::Float), true};
     cast.row_codes = bytes_of(slots.fp8->codes);
     cast.row_scales = floats_of(slots.fp8->scales);

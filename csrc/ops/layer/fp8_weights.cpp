@@ -65,11 +65,11 @@ Fp8Weights::Fp8Weights(const Rows& rows, const Projection& projection, Pass pass
 
 Sizes Fp8Weights::codes_shape(int experts) const {
   if (pass_ == Pass::kForward) return {experts, projection_.outputs, projection_.inputs};
-  return {experts, projection_.inputs, parts_ * round_up(part_rows_, kFp8Block)};
+  return {experts, projection_.inputs, int64_t{parts_} * round_up(part_rows_, kFp8Block)};
 }
 
 Sizes Fp8Weights::scales_shape(int experts) const {
-  return {experts, parts_ * ceil_div(part_rows_, kFp8Block), ceil_div(projection_.inputs, kFp8Block)};
+  return {experts, int64_t{parts_} * ceil_div(part_rows_, kFp8Block), ceil_div(projection_.inputs, kFp8Block)};
 }
 
 // The codes start at the window's first expert, while the scales are those of all.
@@ -86,8 +86,8 @@ void Fp8Weights::cast(Window window) {
     Tensor source = is_apart ? *projection_.up.data : joined;
     if (!is_stored_) source = in_whole_chunks(source);
     const int size = is_stored_ ? 1 : size_of(dtype_of(source.scalar_type()));
-    const int64_t start =
-        (decoded_ ? 0 : window.first * source.stride(0)) + (is_apart ? 0 : part * part_rows_ * source.stride(1));
+    const int64_t start = (decoded_ ? 0 : window.first * source.stride(0)) +
+                          (is_apart ? 0 : int64_t{part} * part_rows_ * source.stride(1));
     const bool by_columns = is_transposed(source);
 
     CastMatrices step{};
@@ -103,7 +103,7 @@ void Fp8Weights::cast(Window window) {
     step.codes_group_stride = codes_->stride(0), step.codes_line_stride = codes_->stride(1);
     step.codes_length = forward ? projection_.inputs : padded_rows;
     step.scales = advance<float>(scales_->data_ptr(),
-                                 window.first * scales_->stride(0) + part * padded_rows / kFp8Block * across);
+                                 window.first * scales_->stride(0) + int64_t{part} * padded_rows / kFp8Block * across);
     step.scales_group_stride = scales_->stride(0);
     step.scales_line_stride = by_columns ? 1 : across, step.scales_length_stride = by_columns ? across : 1;
     rows_.device.run(step);

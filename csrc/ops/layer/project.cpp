@@ -88,7 +88,6 @@ class Call {
   bool on_codes() {
     if (projection_.up) return false;
     add_adapter(false);
-    product_.forecast = rows_.forecast;
     product_.ends_settled = rows_.ends_settled && !projection_.lora.a;
     const PackedProduct packed = {product_, projection_.w.packed(), pass_ == Pass::kBackward, rows_.in_order};
     return rows_.device.try_run(packed, epilogue_);

@@ -71,17 +71,19 @@ def exchange(
     columns = [each.split(sizes) if parts > 1 else [each] for each in (local_ids, copies.spread(weights))]
     x_parts, part_copies = in_parts(x, parts), copies.in_parts(sizes)
     ways = [_Way(link, leaving, arriving) for leaving, arriving in zip(sent, received, strict=True)]
+    # These go ahead of all parts. Later, each would wait for a GEMM to free some multiprocessors, and hold up the rows.
+    routing = [_start(way, *messages)() for way, *messages in zip(ways, *columns, strict=True)]
 
     def dispatch(part: int) -> Callable[[], list[Tensor]]:
         spread = part_copies[part].spread_in_fp8 if in_fp8 else part_copies[part].spread
-        return _start(ways[part], spread(x_parts[part]), *[each[part] for each in columns])
+        return _start(ways[part], spread(x_parts[part]))
 
     outbound, inbound = [dispatch(0)], []
     try:
         for part in range(parts):
             if part + 1 < parts:
                 outbound.append(dispatch(part + 1))
-            inbound.append(_start(ways[part].back(), layer(*outbound.pop(0)())))
+            inbound.append(_start(ways[part].back(), layer(*outbound.pop(0)(), *routing[part])))
     except Exception:  # A checkpoint ends its recomputation by one. PyTorch would keep unawaited rows for ever.
         for arrivals in outbound + inbound:
             arrivals()

@@ -4,21 +4,35 @@
 // The second warpgroup decodes a block further ahead than the first, so that one decodes while the other multiplies.
 #pragma once
 
-#include "common/overrides.h"
 #include "cuda/sm90/packed/lines.cuh"
 #include "cuda/sm90/walk.cuh"
 
 namespace moefuse::cuda::sm90 {
 
 struct Decoding {
-  PackedMatrices w;    // with the usual zero taken off its codebook
-  bool has_two_words;  // of scales for each line; otherwise they lie within one
-  int stagger = !(overrides().lab & 1);
+  PackedMatrices w;  // with the usual zero taken off its codebook
+  int row_shift, column_shift;
+  bool has_two_words;               // of scales for each line; otherwise they lie within one
+  unsigned row_bytes, group_bytes;  // of the scales of a row of blocks, and of a matrix
+  unsigned gap;                     // the rows that would fill the first part's last block
 
   explicit Decoding(const PackedMatrices& matrices)
-      : w(matrices), has_two_words((kSlab >> w.column_shift()) * w.scale_type.bytes == 8) {
+      : w(matrices),
+        row_shift(w.row_shift()),
+        column_shift(w.column_shift()),
+        has_two_words((kSlab >> column_shift) * w.scale_type.bytes == 8),
+        row_bytes(w.blocks_across * w.scale_type.bytes),
+        group_bytes(w.parts * w.blocks_down * row_bytes),
+        gap((unsigned(w.blocks_down) << row_shift) - w.part_rows) {
     for (float& value : w.codebook.value) value -= w.usual_zero;
   }
+
+  // Each gives its term of a scale's offset in bytes. A row past the last takes that one's scales.
+  __device__ unsigned of_row(int row) const {
+    row = min(row, w.rows - 1);
+    return ((row + (row >= w.part_rows ? gap : 0)) >> row_shift) * row_bytes;
+  }
+  __device__ unsigned of_column(unsigned column) const { return (column >> column_shift) * w.scale_type.bytes; }
 };
 
 // A line of B is always part of one of the weights' rows: B is K-major in forward, and N-major in dgrad.
@@ -35,10 +49,9 @@ class PackedLoop : public Walk {
 
   __device__ __forceinline__ void start(const Tile& tile) {
     block_ = tile.blocks > 0 ? -lead() : 0;  // The first turns only decode.
-    const ScalePlaces& places = params_.scales;
     const int across = min(first_column(tile), params_.product.columns.count - kSlab * (kB == Major::kOuter));
-    first_scale_ = tile.group * places.group_bytes +
-                   (kB == Major::kDepth ? places.of_row(across + line()) : places.of_column(across));
+    first_scale_ = tile.group * decoding_.group_bytes +
+                   (kB == Major::kDepth ? decoding_.of_row(across + line()) : decoding_.of_column(across));
     if (tile.blocks > 0) fetch_scales(tile, 0);
   }
 
@@ -71,7 +84,7 @@ class PackedLoop : public Walk {
 
  private:
   // By how many blocks this warp's decoding is ahead of its multiplying.
-  __device__ int lead() const { return 1 + (warp_ / 4 & decoding_.stagger); }
+  __device__ int lead() const { return 1 + warp_ / 4; }
   __device__ int slab() const { return warp_ / 2; }
   __device__ unsigned line() const { return settled(threadIdx.x) % kSlab; }
   __device__ int first_column(const Tile& tile) const {
@@ -81,11 +94,10 @@ class PackedLoop : public Walk {
   // Lines that do not exist get scales too, which make finite weights of the zeros that TMA has put for their codes. It
   // loads whole words, since loads of different sizes into one register would wait for each other.
   __device__ __forceinline__ void fetch_scales(const Tile& tile, int block) {
-    const ScalePlaces& places = params_.scales;
     const int depth = min(block, params_.own_blocks(tile) - 1) * kBlockDepth;
     const unsigned byte =
-        first_scale_ + (kB == Major::kDepth ? places.of_column(depth) : places.of_row(depth + line()));
-    const uint32_t* first = reinterpret_cast<const uint32_t*>(places.data) + byte / 4;
+        first_scale_ + (kB == Major::kDepth ? decoding_.of_column(depth) : decoding_.of_row(depth + line()));
+    const uint32_t* first = static_cast<const uint32_t*>(decoding_.w.scales) + byte / 4;
     scales_ = {first[0], decoding_.has_two_words ? first[1] : byte * 8};
   }
 
@@ -93,7 +105,7 @@ class PackedLoop : public Walk {
   template <class Decoder>
   __device__ __forceinline__ void decode(Decoder decoder, Slab& b, const Tile& tile, int block, uint2 scales) {
     const PackedMatrices& w = decoding_.w;
-    const int shift = params_.scales.column_shift;
+    const int shift = decoding_.column_shift;
     float outer = 1;
     if constexpr (!Decoder::kIsMxfp4) {
       if (w.outer)
