@@ -72,7 +72,7 @@ PARTS = {
     "initcheck": sanitizer(2, "initcheck", marked("sanitize")),  # It has to see what PyTorch's kernels write.
     "synccheck": sanitizer(1, "synccheck", marked("sanitize"), *OUR_KERNELS),
     "soak": Part(1, ["-k", "long_run", *files_named("soak")]),
-    "coverage": Part(1, marked("sanitize")),
+    "coverage": Part(1, marked("sanitize", "memcheck")),
     "alone": Part(1, ["-s", *marked("alone")], alone=True),
 }
 

@@ -56,12 +56,6 @@ def test_the_layer_with_odd_widths(cuda, dtype, k):
     experts_case(cuda, dtype, sizes=[24], k=k, hidden=9, inner=5, extras=True).check(floor=1.0)
 
 
-@pytest.mark.parametrize("extras", [False, True])
-def test_the_steps_around_pytorchs_products(cuda, force, extras):
-    force(torch_products=1)
-    experts_case(cuda, sizes=[3, 0, 21], hidden=24, inner=16, extras=extras).check(floor=1.0)
-
-
 def test_rows_that_are_sorted_for_a_wide_product(cuda):
     experts_case(cuda, sizes=[5], hidden=8, inner=4096).check(train=["gate_up"], floor=1.0)
 
@@ -94,6 +88,11 @@ def test_fp32_weight_gradients(cuda, dtype):
 @pytest.mark.parametrize("layout", [torch.clone, reordered], ids=["by_rows", "by_columns"])
 def test_the_finalising_product(cuda, path_type, layout):
     check_forward(finalize_case(cuda, path_type, k=24, n=24, out_rows=9, **GROUPS).map(layout, "w"))
+
+
+def test_fp32_products_with_odd_widths(cuda):
+    check_forward(addmm_case(cuda, "ragged_k", torch.float32, m=9, n=9, **GROUPS), grouped_addmm_)
+    check_forward(finalize_case(cuda, torch.float32, k=8, n=9, out_rows=9, **GROUPS))
 
 
 def test_the_finalising_product_in_a_fixed_order(cuda, deterministic):
@@ -177,7 +176,7 @@ def test_weights_on_the_inputs_of_sorted_rows(cuda, dtype, hidden):
     with_up_apart(on_sorted_rows(case)).check(floor=1.0)
 
 
-@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@every_type
 def test_widths_that_cannot_be_padded(cuda, dtype):
     case = experts_case(cuda, dtype, sizes=[24], k=5, hidden=9, inner=5, extras=True, scale_inputs=True)
     on_packed(case, partial(packed, bits=8)).check(floor=1.0)

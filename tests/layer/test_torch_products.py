@@ -87,3 +87,9 @@ def test_main_grad(device):
     down.main_grad = torch.ones_like(down, dtype=torch.float32)
     case.but(down=down, accumulate_into_main_grad=True).forward().backward(case.grad)
     assert_close(down.main_grad - 1, case.exact()["down"], case.tolerance)
+
+
+@pytest.mark.memcheck  # initcheck objects to PyTorch's own kernel, and racecheck aborts.
+@pytest.mark.parametrize("extras", [False, True])
+def test_every_kernel_around_the_products(device, extras):
+    experts_case(device, sizes=[3, 0, 21], hidden=24, inner=16, extras=extras).check(floor=1.0)

@@ -44,6 +44,7 @@ __global__ __launch_bounds__(kThreads, 6) void thin_gemm(const __grid_constant__
                                  : strip.template multiply<Decoder, 1>(sums);
     });
     if (warp % 2) strip.add_extensions(sums);
+    wait_for_all_copies();  // The last ones bring only zeros, but to where the sums are about to go.
   }
   await_inputs();
 #pragma unroll

@@ -14,10 +14,8 @@ from torch import Tensor
 
 from moefuse.distributed import _fp8
 
-# Where the parts begin and end, in eighths of a rank's tokens. Nothing hides the first part's way out or the last
-# one's way back, so these two are small.
-EIGHTHS = (0, 1, 4, 7, 8)
-PARTS = len(EIGHTHS) - 1
+# More would leave less of the traffic bare, but cost more than that in smaller GEMMs and on the host.
+PARTS = 2
 
 
 class Link(NamedTuple):
@@ -43,10 +41,9 @@ def destinations(expert_ids: Tensor, experts_per_rank: int, ranks: int) -> Tenso
 
 
 def in_parts(per_token: Tensor, parts: int) -> Sequence[Tensor]:
-    """`parts` is 1 or `PARTS`."""
     if parts == 1:
         return [per_token]
-    return per_token.split([b - a for a, b in pairwise(len(per_token) * eighth // 8 for eighth in EIGHTHS)])
+    return per_token.split([b - a for a, b in pairwise(len(per_token) * part // parts for part in range(parts + 1))])
 
 
 def exchange(
