@@ -206,6 +206,10 @@ def test_another_models_failed_backward_changes_no_gradient(device, compiled):
         out.sum().backward()
 
     single, x = Model(device), torch.randn(2, 9, HIDDEN)
+    if not compiled:  # Their factors are scaled copies of parameters.
+        add_adapters(single.layers[0], rank=4, alpha=8)
+        for parameter in filter(lambda each: each.requires_grad, single.layers[0].parameters()):
+            torch.nn.init.normal_(parameter, std=0.2)
     model = experts_ignored_by_fsdp(copy.deepcopy(single))
     for unit in model, *model.layers:
         unit.set_gradient_divide_factor(4.0)
@@ -214,7 +218,10 @@ def test_another_models_failed_backward_changes_no_gradient(device, compiled):
         layer.experts.compile(fullgraph=True, backend="aot_eager")
     (model(x[dist.get_rank()]).square().sum() + single(x).square().sum() / 4).backward()
     for got, (name, want) in zip(model.parameters(), single.named_parameters(), strict=True):
-        assert_same(got.grad, want.grad, 2e-5, name)
+        if want.requires_grad:
+            assert_same(got.grad, want.grad, 2e-5, name)
+    del failed, out
+    gc.collect()
 
 
 @cpu_worlds

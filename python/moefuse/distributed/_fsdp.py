@@ -30,7 +30,7 @@ def gradient_divisor(ranks: list[int], shard: Tensor | None) -> float:
     That is their number, unless the FSDP2 units around the experts have been told to divide by something else. The
     experts then end up divided like the rest of the model, whether or not they have a unit to themselves.
 
-    If the stack is a parameter, its `shard` tells these units from another model's that a failed backward left open.
+    The `shard` of the stack's parameter tells these units from another model's that a failed backward left open.
     """
     own = outer = None
     for unit in _units():

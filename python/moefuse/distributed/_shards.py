@@ -76,12 +76,23 @@ def local_experts(name: str, stack: Tensor, gate_up: DTensor, into_main_grad: bo
     if not (torch.is_grad_enabled() and stack.requires_grad):
         return weight.to_local()
     replicas = [mesh.get_group(axis).group_name for axis, each in enumerate(placements) if each.is_replicate()]
-    reduction = _layout_of(mesh)[0], ",".join(replicas), weight is stack, isinstance(stack, torch.nn.Parameter)
+    source = None if into_main_grad else _shard_behind(stack)
+    is_known = isinstance(stack, torch.nn.Parameter) or source is not None
+    reduction = _layout_of(mesh)[0], ",".join(replicas), weight is stack, is_known
     if into_main_grad:
         _main_grad(name, weight)  # A missing one is better reported by forward.
         return _into_main_grad(weight.to_local(), name, weight, reduction)  # type: ignore[no-any-return]
-    local: Tensor = _AverageGradient.apply(weight.to_local(), weight, reduction)
+    local: Tensor = _AverageGradient.apply(weight.to_local(), weight, reduction, source)
     return local
+
+
+def _shard_behind(stack: Tensor) -> Tensor | None:
+    """That of the parameter which a view or a scaled copy was made from. It tells whose model the stack is."""
+    node: Any = None if torch.compiler.is_compiling() else stack.grad_fn
+    while node is not None and node.next_functions:
+        node = next((each for each, _ in node.next_functions if each is not None), None)
+    leaf = getattr(node, "variable", None)
+    return leaf._local_tensor.detach() if isinstance(leaf, torch.nn.Parameter) and isinstance(leaf, DTensor) else None
 
 
 def _count_update(weight: DTensor) -> None:
@@ -94,14 +105,14 @@ def _count_update(weight: DTensor) -> None:
 
 @torch.library.custom_op("moefuse::_average_gradient", mutates_args=())
 def _average(
-    grad: Tensor, shard: Tensor, ranks: Sequence[int], replica_groups: str, follows_fsdp: bool, is_parameter: bool
+    grad: Tensor, shard: Tensor, ranks: Sequence[int], replica_groups: str, follows_fsdp: bool, is_known: bool
 ) -> Tensor:
     """The exchange has already brought together the tokens of the ranks along the sharded axis.
 
     As an operator, it asks FSDP when it runs and not when it is compiled.
     """
     mean = grad.new_empty(grad.shape)
-    divisor = gradient_divisor(list(ranks), shard if is_parameter else None) if follows_fsdp else len(ranks)
+    divisor = gradient_divisor(list(ranks), shard if is_known else None) if follows_fsdp else len(ranks)
     torch.div(grad, divisor, out=mean)
     for name in filter(None, replica_groups.split(",")):
         dist.all_reduce(mean, group=group_named(name))
@@ -114,18 +125,18 @@ _average.register_autograd(lambda _ctx, grad: (grad, *[None] * 5))  # It only le
 
 class _AverageGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, weight: DTensor, reduction: tuple[Any, ...]) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, weight: DTensor, reduction: tuple[Any, ...], source: Tensor | None) -> Tensor:
         ctx.mesh, ctx.placements, ctx.reduction = weight.device_mesh, weight.placements, reduction
-        ctx.shard = shard.detach()
+        ctx.shard = shard.detach() if source is None else source
         return shard.view_as(shard)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = _average(grad, ctx.shard, *ctx.reduction)
         if torch.is_grad_enabled():
             # In PyTorch 2.11 the backward pass of `to_local` cuts the graph, which would lose a second derivative.
-            return None, DTensor.from_local(grad, ctx.mesh, ctx.placements), None
-        return grad, None, None
+            return None, DTensor.from_local(grad, ctx.mesh, ctx.placements), None, None
+        return grad, None, None, None
 
 
 def _main_grad(name: str, weight: DTensor) -> Tensor:
@@ -145,7 +156,7 @@ def _main_grad(name: str, weight: DTensor) -> Tensor:
 @torch.compiler.disable
 def _into_main_grad(shard: Tensor, name: str, weight: DTensor, reduction: tuple[Any, ...]) -> Any:
     if hasattr(weight, "grad_added_to_main_grad"):  # Megatron's hook adds a gradient that is not marked as added.
-        return _AverageGradient.apply(shard, weight, reduction)
+        return _AverageGradient.apply(shard, weight, reduction, None)
     return _AddToMainGrad.apply(weight._local_tensor, weight, name, reduction)
 
 
