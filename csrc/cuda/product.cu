@@ -9,7 +9,7 @@ namespace moefuse::cuda {
 namespace {
 
 // Integer inputs need a 16-bit type only for what is rounded to it.
-bool suits_tensor_cores(const Product&, const AnyEpilogue&) { return true; }
+bool suits_tensor_cores(const Product& product, const AnyEpilogue&) { return size_of(product.dtype) <= 4; }
 bool suits_tensor_cores(const QuantizedProduct& product, const QuantizedEpilogue& epilogue) {
   return size_of(product.dtype) == 2 || (product.integer && std::holds_alternative<Finalize>(epilogue));
 }
