@@ -32,6 +32,8 @@ RATE = Column("tflops", "TFLOP/s", ".0f")
 SHARE_OF_BMM = Column("speed", "share of bmm", ".3f")
 BANDWIDTH = Column("gb_per_s", "GB/s", ".0f")
 SHARE_OF_COPY = Column("speed", "share of copy", ".3f")
+KEPT = Column("kept_mb", "kept MB", ".0f")
+PEAK = Column("peak_mb", "peak MB", ".0f")
 ERROR = Column("error", "rel. error", ".1e")
 
 

@@ -14,7 +14,7 @@ from .. import deepgemm, rowwise, scaled
 from ..contest import Entry, Unavailable
 from ..layers import compile_for, moefuse_layer
 from ..precompile import in_processes
-from ..suite import ERROR, RATE, SHARE_OF_BMM, TIME, Column, Options, Record, Suite
+from ..suite import ERROR, KEPT, PEAK, RATE, SHARE_OF_BMM, TIME, Column, Options, Record, Suite
 from ..training import Training
 from ..workload import SHAPES, TOY, Forward, Layer, arguments
 from .layer import against_bmm
@@ -108,8 +108,8 @@ SUITE = Suite(
         TIME,
         RATE,
         SHARE_OF_BMM,
-        Column("kept_mb", "kept MB", ".0f"),
-        Column("peak_mb", "peak MB", ".0f"),
+        KEPT,
+        PEAK,
         Column("casts_mb", "casts MB", ".0f"),
         ERROR,
     ),

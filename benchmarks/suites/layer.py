@@ -9,7 +9,7 @@ from ..layers import LAYERS
 from ..matmuls import evenly_split, operands
 from ..precompile import precompile
 from ..probes import kernel_times
-from ..suite import ERROR, RATE, SHARE_OF_BMM, TIME, Column, Options, Record, Suite
+from ..suite import ERROR, KEPT, PEAK, RATE, SHARE_OF_BMM, TIME, Column, Options, Record, Suite
 from ..training import Training
 from ..workload import SHAPES, TOY, Layer
 
@@ -56,9 +56,9 @@ SUITE = Suite(
         TIME,
         RATE,
         SHARE_OF_BMM,
-        Column("kept_mb", "kept MB", ".0f"),
+        KEPT,
         Column("kept_over_h", "kept / h", ".3f"),
-        Column("peak_mb", "peak MB", ".0f"),
+        PEAK,
         ERROR,
     ),
     measure=measure,

@@ -13,7 +13,7 @@ import moefuse
 from ..contest import Entry, add_speed, check, contest
 from ..layers import moefuse_layer, peer
 from ..probes import parameter_gradient_bytes, step_memory
-from ..suite import ERROR, TIME, Column, Options, Record, Suite
+from ..suite import ERROR, KEPT, PEAK, TIME, Column, Options, Record, Suite
 from ..training import Training
 from ..workload import SHAPES, TOY, Forward, Layer, arguments
 
@@ -119,8 +119,8 @@ SUITE = Suite(
     columns=(
         TIME,
         Column("speed", "speed over full", ".2f"),
-        Column("kept_mb", "kept MB", ".0f"),
-        Column("peak_mb", "peak MB", ".0f"),
+        KEPT,
+        PEAK,
         ERROR,
     ),
     measure=measure,

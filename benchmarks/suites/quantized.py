@@ -14,7 +14,7 @@ import moefuse
 
 from ..contest import Entry, add_speed, check, contest
 from ..probes import parameter_gradient_bytes, step_memory
-from ..suite import ERROR, TIME, Column, Options, Record, Suite
+from ..suite import ERROR, PEAK, TIME, Column, Options, Record, Suite
 from ..workload import SHAPES, TOY, Layer, arguments, make_inputs, route
 from .decode import Calls
 
@@ -109,7 +109,7 @@ SUITE = Suite(
         TIME,
         Column("time", "time over bf16", ".2f"),
         Column("kept", "kept, in h", ".2f"),
-        Column("peak_mb", "peak MB", ".0f"),
+        PEAK,
         ERROR,
     ),
     measure=measure,

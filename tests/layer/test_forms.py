@@ -20,6 +20,7 @@ from support import (
     with_up_apart,
 )
 from support_compare import assert_close
+from support_forms import ALIGNED_WIDTHS, draw_form
 
 RANKS = {"gate_up": 8, "down": 16}
 SIZES = [3, 0, 150, 71]
@@ -101,28 +102,10 @@ def test_sorted_rows_as_an_operator_and_compiled(device):
 
 @given(data=st.data())
 def test_random_combinations(device, data):
-    torch.manual_seed(data.draw(st.integers(0, 2**16)))
-    activation, is_sorted = data.draw(st.sampled_from(GATED + UNGATED)), data.draw(st.booleans())
-    width = st.integers(1, 24).map(lambda n: 8 * n) | st.integers(5, 70)
-    case = experts_case(
-        device,
-        data.draw(st.sampled_from(FLOAT_TYPES)),
-        sizes=[40, *data.draw(st.lists(st.integers(0, 3) | st.integers(0, 200), max_size=4))],
-        hidden=data.draw(width),
-        inner=data.draw(width),
-        k=1 if is_sorted else data.draw(st.integers(1, 3)),
-        extras=data.draw(st.booleans()),
-        ranks=data.draw(st.sampled_from([None, RANKS, {"down": 3}])),
-        scale_inputs=data.draw(st.booleans()),
-        activation=activation,
-    )
-    if is_sorted:
-        case = on_sorted_rows(case, weighted=data.draw(st.booleans()))
-    if activation in GATED:
-        case = data.draw(st.sampled_from([case, case.but(interleaved=True), with_up_apart(case)]))
+    case = draw_form(data, device, FLOAT_TYPES, GATED + UNGATED, ALIGNED_WIDTHS | st.integers(5, 70))
     layout = data.draw(st.sampled_from([name for name in LAYOUTS if "expanded" not in name]))
     # A kink's slope flips where h is rounded across it.
-    kinked = activation in ("relu", "reglu") and case["x"].dtype != torch.float32
+    kinked = case["activation"] in ("relu", "reglu") and case["x"].dtype != torch.float32
     case.map(LAYOUTS[layout], data.draw(st.sampled_from(case.tensors))).check(
         tolerance=0.2 if kinked else 1.5 * case.tolerance
     )

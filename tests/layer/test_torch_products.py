@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import GATED, UNGATED, check_forward, experts_case, on_sorted_rows, reordered, saved_bytes, with_up_apart
+from support import GATED, UNGATED, check_forward, experts_case, on_sorted_rows, reordered, saved_bytes
 from support_compare import TOLERANCE, assert_close
+from support_forms import ALIGNED_WIDTHS, draw_form
 
 SIZES = [3, 0, 150, 71]
 
@@ -30,25 +31,8 @@ def test_all_six_products_are_pytorchs_and_only_h_is_kept(device, choose):
 
 @given(data=st.data())
 def test_random_combinations(device, data):
-    torch.manual_seed(data.draw(st.integers(0, 2**16)))
     smooth = [name for name in GATED + UNGATED if name not in ("relu", "reglu")]
-    activation, is_sorted = data.draw(st.sampled_from(smooth)), data.draw(st.booleans())
-    width = st.integers(1, 24).map(lambda n: 8 * n)
-    case = experts_case(
-        device,
-        sizes=[40, *data.draw(st.lists(st.integers(0, 3) | st.integers(0, 200), max_size=4))],
-        hidden=data.draw(width),
-        inner=data.draw(width),
-        k=1 if is_sorted else data.draw(st.integers(1, 3)),
-        extras=data.draw(st.booleans()),
-        ranks=data.draw(st.sampled_from([None, {"gate_up": 8, "down": 3}])),
-        scale_inputs=data.draw(st.booleans()),
-        activation=activation,
-    )
-    if is_sorted:
-        case = on_sorted_rows(case, weighted=data.draw(st.booleans()))
-    if activation in GATED:
-        case = data.draw(st.sampled_from([case, case.but(interleaved=True), with_up_apart(case)]))
+    case = draw_form(data, device, [torch.bfloat16], smooth, ALIGNED_WIDTHS)
     case = case.map(reordered, *data.draw(st.sets(st.sampled_from(["gate_up", "down"]), min_size=1)))
     case.check(tolerance=2 * case.tolerance)
     check_forward(case)

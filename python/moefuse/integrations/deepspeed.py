@@ -7,6 +7,7 @@ from deepspeed.moe import ep_experts
 from torch import Tensor
 
 from moefuse._layer.experts import grouped_experts, is_fp8
+from moefuse.integrations._counts import offs_of
 
 __all__ = ["fuse_experts"]
 
@@ -42,7 +43,7 @@ class GroupedExperts(ep_experts.GroupedExperts):
         gate, up, down = (each.to(x.dtype) for each in (self.w1, self.w3, self.w2))
         return grouped_experts(
             x,
-            num_tokens_per_expert.cumsum(0, dtype=torch.int32).to(x.device, non_blocking=True),
+            offs_of(num_tokens_per_expert, x),
             gate,
             down,
             up=up,

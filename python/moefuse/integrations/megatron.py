@@ -17,6 +17,7 @@ from megatron.core.utils import divide
 from torch import Tensor
 
 from moefuse._layer.experts import grouped_experts, is_fp8
+from moefuse.integrations._counts import offs_of
 from moefuse.integrations._megatron_checkpoints import Placement
 
 __all__ = ["FusedExperts", "fuse_experts"]
@@ -80,7 +81,7 @@ class FusedExperts(MegatronModule):
         (gate_up, gate_up_bias), (down, down_bias) = self.linear_fc1(), self.linear_fc2()
         out = grouped_experts(
             rows,
-            tokens_per_expert.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True),
+            offs_of(tokens_per_expert, rows),
             gate_up,
             down,
             row_weights=probs,
