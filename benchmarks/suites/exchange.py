@@ -6,9 +6,13 @@ bytes, so it takes none of the memory's bandwidth.
 
 "free-link" sends one part in no time, "one-part" sends it over the link, and "moefuse" sends the tokens in parts.
 "free-parts" shows what splitting costs by itself. The hidden share is 1 - (time - free-link's) / the link's time.
-"fp8" is "moefuse" in that precision, and "fp8-wide-x" the same with x sent in 16 bits.
+"halves", "halves-own" and "three-parts" are other ways to split. "fp8" is "moefuse" in that precision, and "fp8-wide-x"
+the same with x sent in 16 bits.
+
+Each step runs eagerly, with the handshake's wait for the GPU, and from a CUDA graph, which takes the host's time out.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +21,7 @@ import torch
 from torch import Tensor
 
 import moefuse
-from moefuse.distributed._exchange import PARTS, destinations, exchange, in_parts
+from moefuse.distributed._exchange import IN_PARTS, WHOLE, Split, exchange, parts_of
 
 from ..contest import Entry, check, contest
 from ..suite import ERROR, TIME, Column, Options, Record, Suite
@@ -27,7 +31,7 @@ RANKS, SMS, BYTES_PER_SECOND = 8, 16, 450e9
 
 
 class Variant(NamedTuple):
-    parts: int = PARTS
+    split: Split = IN_PARTS
     link_takes_time: bool = True
     precision: str | None = None
     x_in_fp8: bool = False
@@ -35,9 +39,12 @@ class Variant(NamedTuple):
 
 CONTENDERS = {
     "moefuse": Variant(),
-    "one-part": Variant(parts=1),
+    "halves": Variant(Split((1 / 2,))),
+    "halves-own": Variant(Split((1 / 2,), own_apart=True)),
+    "three-parts": Variant(Split((1 / 4, 3 / 4))),
+    "one-part": Variant(WHOLE),
     "free-parts": Variant(link_takes_time=False),
-    "free-link": Variant(parts=1, link_takes_time=False),
+    "free-link": Variant(WHOLE, link_takes_time=False),
     "fp8": Variant(precision="fp8", x_in_fp8=True),
     "fp8-wide-x": Variant(precision="fp8"),
 }
@@ -80,26 +87,44 @@ def measure(case: Layer, options: Options) -> dict[str, Record]:
     wide = inputs.widened()
     expected = results(reference_forward(case, wide), wide.leaves())
 
-    def step(variant: Variant, link: Any) -> dict[str, Tensor]:
-        needs = destinations(ids, per_rank, RANKS)
-        counts = torch.stack([part.sum(0) for part in in_parts(needs, variant.parts)])
-        rows = counts.tolist()  # Waits, as the handshake does.
-        layer = partial(moefuse.moe_experts, **stacks, precision=variant.precision)
-        tokens = inputs.x, ids, inputs.expert_weights
-        return results(exchange(layer, link, tokens, needs, rows, rows, per_rank, variant.x_in_fp8), inputs.leaves())
+    def step(variant: Variant, link: Any, known_rows: list[list[int]] | None = None) -> dict[str, Tensor]:
+        # New leaves, since older ones would tie backward to the stream of their first use.
+        leaves = {name: leaf.detach().requires_grad_() for name, leaf in inputs.leaves().items()}
+        layer = partial(moefuse.moe_experts, **{name: leaves[name] for name in stacks}, precision=variant.precision)
+        tokens = leaves["x"], ids, leaves["expert_weights"]
+        plan, counts = variant.split.plan(ids, per_rank, 0, RANKS)
+        rows = known_rows or counts.tolist()  # Waits, as the handshake does.
+        parts = parts_of(variant.split, link, rows, rows)
+        return results(exchange(layer, tokens, plan, parts, per_rank, variant.x_in_fp8), leaves)
 
-    def enter(name: str) -> Entry:
+    def enter(name: str, pool: Any = None) -> Entry:
         variant = CONTENDERS[name]
         link = StandInLink(options.device, variant.link_takes_time)
-        figures = check(step(variant, link), expected, torch.float8_e4m3fn if variant.precision else case.dtype)
-        if variant.link_takes_time:
-            figures["link_ms"] = link.seconds * 1e3
-        return Entry(partial(step, variant, link), figures)
+        run: Callable[[], object] = partial(step, variant, link)
+        got = step(variant, link)
+        figures = {"link_ms": link.seconds * 1e3} if variant.link_takes_time else {}
+        if pool is not None:
+            rows, graph = variant.split.plan(ids, per_rank, 0, RANKS)[1].tolist(), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool):
+                got = step(variant, link, rows)
+            run = graph.replay
+            run()
+        return Entry(run, figures | check(got, expected, torch.float8_e4m3fn if variant.precision else case.dtype))
 
-    records = contest(enter, options)
-    for record in (records.get(name, {}) for name in ("moefuse", "one-part")):
-        if "ms" in record and "ms" in records.get("free-link", {}):
-            record["hidden"] = 1 - (record["ms"] - records["free-link"]["ms"]) / record["link_ms"]
+    records = _with_hidden_shares(contest(enter, options))
+    if options.device.type == "cuda":
+        graphs = _with_hidden_shares(contest(partial(enter, pool=torch.cuda.graph_pool_handle()), options))
+        for name, record in graphs.items():
+            records[name] |= {f"graph_{key}": record[key] for key in ("ms", "hidden") if key in record}
+            records[name] |= {key: f"in a graph, {record[key]}" for key in ("wrong", "failed") if key in record}
+    return records
+
+
+def _with_hidden_shares(records: dict[str, Record]) -> dict[str, Record]:
+    free = records.get("free-link", {})
+    for name, record in records.items():
+        if "ms" in record and "link_ms" in record and "ms" in free and CONTENDERS[name].precision is None:
+            record["hidden"] = 1 - (record["ms"] - free["ms"]) / record["link_ms"]
     return records
 
 
@@ -108,7 +133,14 @@ SUITE = Suite(
     cases={"qwen3-30b": SHAPES["qwen3-30b"]},
     toy_cases={"toy": replace(TOY, experts=2 * RANKS)},
     contenders=tuple(CONTENDERS),
-    columns=(TIME, Column("link_ms", "link, ms", ".3f"), Column("hidden", "share hidden (simulated)", ".2f"), ERROR),
+    columns=(
+        Column("link_ms", "link, ms", ".3f"),
+        TIME,
+        Column("hidden", "share hidden (simulated)", ".2f"),
+        Column("graph_ms", "in a graph, ms", ".3f"),
+        Column("graph_hidden", "share hidden", ".2f"),
+        ERROR,
+    ),
     measure=measure,
     window_ms=200,
 )

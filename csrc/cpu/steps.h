@@ -3,6 +3,7 @@
 
 #include "common/block_sparse.h"
 #include "common/epilogue/all.h"
+#include "common/exchange.h"
 #include "common/finish.h"
 #include "common/formats/packed.h"
 #include "common/fp8.h"
@@ -38,6 +39,12 @@ void run(const GroupSum& sum);
 void run(const StartOutput& start);
 void run(const QuantizeRows& quantize);
 void run(const Measure& measure);
+
+void run(const KeyCopies& key);
+void run(const ListCopies& list);
+void run(const SpreadCopies& spread);
+void run(const OpenMessage& open);
+void run(const SumCopies& sum);
 
 void run(const Route& route);
 void run(const RouteGrad& grad);

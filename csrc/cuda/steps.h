@@ -3,6 +3,7 @@
 
 #include "common/block_sparse.h"
 #include "common/epilogue/all.h"
+#include "common/exchange.h"
 #include "common/finish.h"
 #include "common/formats/packed.h"
 #include "common/fp8.h"
@@ -41,6 +42,12 @@ void run(Context& context, const GroupSum& sum);
 void run(Context& context, const StartOutput& start);
 void run(Context& context, const QuantizeRows& quantize);
 void run(Context& context, const Measure& measure);
+
+void run(Context& context, const KeyCopies& key);
+void run(Context& context, const ListCopies& list);
+void run(Context& context, const SpreadCopies& spread);
+void run(Context& context, const OpenMessage& open);
+void run(Context& context, const SumCopies& sum);
 
 void run(Context& context, const Route& route);
 void run(Context& context, const RouteGrad& grad);

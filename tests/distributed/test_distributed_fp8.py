@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from moefuse import fp8, nn
-from moefuse.distributed import ExpertParallel, _exchange, _fp8, _layer
+from moefuse.distributed import ExpertParallel, _copies, _exchange, _layer
 from ranks import on_every_rank, two_ranks
 from support_compare import assert_identical, raises_naming
 from support_distributed import EXPERTS, TOP_K, assert_same, mesh_of
@@ -60,24 +60,27 @@ def test_the_layer_finds_the_same_codes_in_rows_that_have_travelled(device, dtyp
     x = (torch.randn(50, 48) * 4.0 ** torch.randint(-6, 3, (50, 1))).to(device, dtype)
     x[0], x[1, 5], x[2, 7] = 0, torch.inf, torch.nan
     weights, ids = torch.rand(50, EXPERTS, device=device).topk(TOP_K)
-    arrived = _fp8.decode(_fp8.encode(x), dtype)
+    plan, _ = _exchange.WHOLE.plan(ids, EXPERTS, 0, 1)
+    message = _copies.write_message(plan, x, 0, 50, ids, weights, EXPERTS, 1, True)
+    arrived, *_ = _copies.read_message(message, 48, TOP_K, dtype, weights.dtype, True)
     got, want = experts(arrived, ids, weights), experts(x, ids, weights)
     assert 0.01 < error_of(arrived[3:], x[3:].float()) < 0.04 and error_of(got[3:], want[3:].float()) < 0.005
     assert not got[0].any() and not got[1:3].isfinite().all(1).any()
 
 
-@pytest.mark.parametrize("parts", [1, _exchange.PARTS])
+@pytest.mark.parametrize("parts", [1, 2])
 @two_ranks
 @on_every_rank
 def test_x_travels_in_a_byte_for_each_value(device, parts):
-    sharded, x = ExpertParallel(layer(device, dtype=torch.bfloat16)), torch.randn(dist.get_rank() * 40, 48).bfloat16()
+    sharded = ExpertParallel(nn.MoE(96, 32, EXPERTS, TOP_K, precision="fp8", device=device, dtype=torch.bfloat16))
+    x = torch.randn(1 + dist.get_rank() * 40, 96).bfloat16()
     with (
         mock.patch.object(_exchange.Link, "start", autospec=True, side_effect=_exchange.Link.start) as start,
         mock.patch.object(_layer, "WORK_FOR_PARTS", 0 if parts > 1 else 10**11),
     ):
         sharded(x.requires_grad_()).sum().backward()
     widths = [call.args[1].shape[1] * call.args[1].itemsize for call in start.call_args_list]
-    assert sorted(widths) == sorted(parts * [48 + 16, *3 * [2 * 48], *3 * [4 * TOP_K]])
+    assert sorted(widths) == sorted(parts * [128, *3 * [2 * 96], 4 * TOP_K])
     with raises_naming("multiples of 16"):
         ExpertParallel(nn.MoE(22, 32, EXPERTS, TOP_K, precision="fp8"))(torch.randn(5, 22))
 

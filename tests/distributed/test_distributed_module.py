@@ -114,7 +114,7 @@ def test_a_selective_checkpoint_keeps_the_exchange_and_compiles_whole(device, co
         sum(single(batch).square().sum() for batch in batches).backward()
         torch.testing.assert_close(x.grad, batches[dist.get_rank()].grad)
     assert_same(layer.experts.down_proj.grad, single.experts.down_proj.grad / len(batches), 1e-5, "down_proj")
-    assert all_to_alls(lambda: call(x).backward()) == 8
+    assert all_to_alls(lambda: call(x).backward()) == 6
 
 
 @cpu_worlds

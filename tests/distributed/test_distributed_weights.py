@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from unittest import mock
 
 import pytest
@@ -13,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from moefuse.distributed import _layer
-from moefuse.distributed._exchange import PARTS, Link
+from moefuse.distributed._exchange import Link
+from moefuse.distributed._handshake import PARTS
 from ranks import cpu_worlds, on_every_rank
 from support import experts_case, reordered
 from support_compare import TOLERANCE, assert_close, assert_identical, assert_zero, raises_naming
@@ -84,7 +86,7 @@ def test_all_ranks_send_in_parts_if_one_has_much_work(device, routing, dtype):
     case = whole_case(device, dtype, routing, extras=True)
     with messages() as sent, mock.patch.object(_layer, "WORK_FOR_PARTS", 10**9 if is_last() else 0):
         check_outcome(own_part(case).run(), case, case.tolerance)
-    assert len(sent) == 7 * PARTS
+    assert len(sent) == 5 * (PARTS - 1)  # The last part stays where it is.
 
 
 @on_every_rank
@@ -144,7 +146,8 @@ def test_a_token_travels_once_to_each_rank_that_it_needs_and_in_autocasts_type(d
     owners = [{e // (EXPERTS // ranks) for e in ids} for ids in own_tokens(case["expert_ids"]).tolist()]
     assert sent[0][1] == [sum(rank in token for token in owners) for rank in range(ranks)]
     # The figure in docs/distributed.md.
-    assert sum(rows.shape[1] * rows.itemsize for rows, _ in sent) == 8 * hidden + 12 * TOP_K
+    way_out = 128 * math.ceil((2 * hidden + 8 * TOP_K + 4) / 128)
+    assert sum(rows.shape[1] * rows.itemsize for rows, _ in sent) == way_out + 6 * hidden + 4 * TOP_K
 
 
 @on_every_rank

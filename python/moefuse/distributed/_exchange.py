@@ -1,21 +1,42 @@
 """Dispatch, the local experts and combine, as a pipeline: one part of the tokens travels while another computes.
 
-Each all-to-all is two autograd nodes, its start and its wait, and either is the other's gradient. Autograd runs nodes
-in the reverse of the order that made them, so backward is the same pipeline from its other end.
+    _Dispatch -> for each part: _Arrive -> the layer -> _Return -> _Collect
+
+Each all-to-all starts in one of these autograd nodes and is waited for in the next. Between them autograd sees a stub,
+which has the shape of the rows that leave and no memory. Its gradient is theirs, while that is under way. Autograd runs
+nodes in the reverse of the order that made them, so backward is the same pipeline from its other end.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from moefuse.distributed import _fp8
+from moefuse.distributed._copies import plan_copies, read_message, spread_copies, sum_copies, write_message
 
-# More would leave less of the traffic bare, but cost more than that in smaller GEMMs and on the host.
-PARTS = 2
+
+class Split(NamedTuple):
+    """How a rank's tokens are divided into parts."""
+
+    cuts: tuple[float, ...] = ()  # The share of the tokens that comes before each further part.
+    own_apart: bool = False  # Whether the rows for the rank's own experts are one more part, the last.
+
+    @property
+    def parts(self) -> int:
+        return len(self.cuts) + 1 + self.own_apart
+
+    def plan(self, ids: Tensor, experts_per_rank: int, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
+        """Each slot's row, and the numbers of rows to send, [parts, ranks]."""
+        cuts = [int(share * ids.shape[0]) for share in self.cuts]
+        plan, counts = plan_copies(ids, experts_per_rank, ranks, cuts, rank if self.own_apart else -1)
+        return plan, counts
+
+
+WHOLE = Split()
+# The first part is as small as can cover the second's way out. The rank's own rows need no link, so they cover the
+# second's way back, and its gradient's way out. Further parts would cost more in smaller GEMMs than they hide.
+IN_PARTS = Split((3 / 8,), own_apart=True)
 
 
 class Link(NamedTuple):
@@ -33,204 +54,176 @@ class Link(NamedTuple):
         return arrived
 
 
-def destinations(expert_ids: Tensor, experts_per_rank: int, ranks: int) -> Tensor:
-    """Whether each token needs each rank: bool [T, ranks], from ids [T, k] in which -1 skips."""
-    owners = expert_ids.long() // experts_per_rank
-    needs = expert_ids.new_zeros((expert_ids.shape[0], 1 + ranks), dtype=torch.bool)
-    return needs.scatter(1, 1 + owners, True)[:, 1:]
+class Part(NamedTuple):
+    link: Link | None  # None for rows that stay on this rank.
+    first_row: int
+    sent: list[int]  # Numbers of rows, by rank.
+    received: list[int]
+
+    def send(self, rows: Tensor) -> Tensor:
+        return rows if self.link is None else self.link.start(rows, self.sent, self.received)
+
+    def send_back(self, rows: Tensor) -> Tensor:
+        return rows.detach() if self.link is None else self.link.start(rows.contiguous(), self.received, self.sent)
+
+    def wait(self, arrivals: Tensor) -> Tensor:
+        return arrivals if self.link is None else self.link.wait(arrivals)
 
 
-def in_parts(per_token: Tensor, parts: int) -> Sequence[Tensor]:
-    if parts == 1:
-        return [per_token]
-    return per_token.split([b - a for a, b in pairwise(len(per_token) * part // parts for part in range(parts + 1))])
+def parts_of(split: Split, link: Link, sent: list[list[int]], received: list[list[int]]) -> list[Part]:
+    """`sent` and `received` hold the numbers of rows, by part and rank."""
+    parts, first_row = [], 0
+    for part in range(split.parts):
+        parts.append(Part(link if part <= len(split.cuts) else None, first_row, sent[part], received[part]))
+        first_row += sum(sent[part])
+    return parts
 
 
 def exchange(
     layer: Callable[[Tensor, Tensor, Tensor], Tensor],
-    link: Link,
     inputs: tuple[Tensor, Tensor, Tensor],
-    needs: Tensor,
-    sent: list[list[int]],
-    received: list[list[int]],
+    plan: Tensor,
+    parts: list[Part],
     experts_per_rank: int,
     in_fp8: bool = False,
 ) -> Tensor:
     """Has `layer` run on the `inputs`, x, ids and routing weights, on the ranks that they need, and sums the results.
 
-    `sent` and `received` hold the numbers of rows, by part and rank. `in_fp8` is for x on its way out.
+    `in_fp8` is for x on its way out.
     """
     x, ids, weights = inputs
-    parts, sizes = len(sent), [sum(rows) for rows in sent]
-    copies, rank = _Copies.of(needs, parts, sum(sizes))
-    # The shift puts other ranks' experts out of range, so the layer skips their slots.
-    local_ids = ids.index_select(0, copies.token) - (rank * experts_per_rank).int()[:, None]
-    columns = [each.split(sizes) if parts > 1 else [each] for each in (local_ids, copies.spread(weights))]
-    x_parts, part_copies = in_parts(x, parts), copies.in_parts(sizes)
-    ways = [_Way(link, leaving, arriving) for leaving, arriving in zip(sent, received, strict=True)]
-    # These go ahead of all parts. Later, each would wait for a GEMM to free some multiprocessors, and hold up the rows.
-    routing = [_start(way, *messages)() for way, *messages in zip(ways, *columns, strict=True)]
-
-    def dispatch(part: int) -> Callable[[], list[Tensor]]:
-        spread = part_copies[part].spread_in_fp8 if in_fp8 else part_copies[part].spread
-        return _start(ways[part], spread(x_parts[part]))
-
-    outbound, inbound = [dispatch(0)], []
+    trains = x.requires_grad, weights.requires_grad
+    outbound = _in_runs(3, _Dispatch.apply(x, weights, ids, plan, parts, experts_per_rank, in_fp8, trains))
+    inbound: list[Sequence[Tensor]] = []
     try:
-        for part in range(parts):
-            if part + 1 < parts:
-                outbound.append(dispatch(part + 1))
-            inbound.append(_start(ways[part].back(), layer(*outbound.pop(0)(), *routing[part])))
+        for part in parts:
+            arrived = _Arrive.apply(*outbound.pop(0), part, in_fp8, trains)
+            inbound.append(_Return.apply(layer(*arrived), part))
     except Exception:  # A checkpoint ends its recomputation by one. PyTorch would keep unawaited rows for ever.
-        for arrivals in outbound + inbound:
-            arrivals()
+        others = parts[: len(inbound)] + parts[len(inbound) + 1 :]
+        for part, (*_, arrivals) in zip(others, inbound + outbound, strict=False):
+            part.wait(arrivals)
         raise
-    sums = [each.sum(*arrivals()) for each, arrivals in zip(part_copies, inbound, strict=True)]
-    return sums[0] if parts == 1 else torch.cat(sums)
+    out: Tensor = _Collect.apply(plan, parts, *[each for pair in inbound for each in pair])
+    return out
 
 
-class _Copies(NamedTuple):
-    """A row is a token's copy for one rank. Rows leave in order of part, then of rank, then of token."""
-
-    token: Tensor  # of each row
-    rows_by_token: Tensor
-    starts: Tensor  # of each token in `rows_by_token`
+class _Dispatch(torch.autograd.Function):
+    """For each part: stubs of x and of the routing weights, and the message that will arrive."""
 
     @staticmethod
-    def of(needs: Tensor, parts: int, rows: int) -> tuple["_Copies", Tensor]:
-        """With each row's rank."""
-        ranks = needs.shape[1]
-        turns = torch.arange(parts * ranks, dtype=torch.int32, device=needs.device).view(parts, ranks)
-        keys = [torch.where(each, turns[part], parts * ranks) for part, each in enumerate(in_parts(needs, parts))]
-        # Sorting finds what `nonzero` would, without waiting for the device to count it.
-        places = torch.cat(keys).flatten().argsort(stable=True)[torch.arange(rows, device=needs.device)]
-        token, copies = places // ranks, needs.sum(1)
-        return _Copies(token, token.int().argsort(stable=True), copies.cumsum(0) - copies), places % ranks
-
-    def in_parts(self, sizes: list[int]) -> list["_Copies"]:
-        """Each part counts its own tokens and rows from zero."""
-        if len(sizes) == 1:
-            return [self]
-        parts, first_token, first_row = [], 0, 0
-        for token, rows, starts in zip(
-            self.token.split(sizes), self.rows_by_token.split(sizes), in_parts(self.starts, len(sizes)), strict=True
-        ):
-            parts.append(_Copies(token - first_token, rows - first_row, starts - first_row))
-            first_token, first_row = first_token + len(starts), first_row + len(rows)
-        return parts
-
-    def spread(self, tokens: Tensor) -> Tensor:
-        rows: Tensor = _Spread.apply(tokens, *self)
-        return rows
-
-    def spread_in_fp8(self, tokens: Tensor) -> "_Encoded":
-        return _Encoded(_SpreadStub.apply(tokens, *self), _fp8.encode(tokens.detach()).index_select(0, self.token))
-
-    def sum(self, rows: Tensor) -> Tensor:
-        tokens: Tensor = _Sum.apply(rows, *self)
-        return tokens
-
-
-@torch.library.custom_op("moefuse::_sum_copies", mutates_args=())
-def _sum_copies(rows: Tensor, rows_by_token: Tensor, token_starts: Tensor) -> Tensor:
-    if rows.numel() == 0:
-        return rows.new_zeros(len(token_starts), rows.shape[1])
-    # Unlike `index_add_`, this sums in fp32 and in a fixed order.
-    return F.embedding_bag(rows_by_token, rows, token_starts, mode="sum")
-
-
-@_sum_copies.register_fake
-def _fake_sum_copies(rows: Tensor, _rows_by_token: Tensor, token_starts: Tensor) -> Tensor:
-    return rows.new_empty(token_starts.shape[0], rows.shape[1])
-
-
-# The backward passes below are differentiable, for a second derivative to reach the experts, which refuse it, and not
-# to pass them by.
-
-
-class _Spread(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, token_of_row: Tensor, rows_by_token: Tensor, starts: Tensor) -> Tensor:
-        ctx.indices = token_of_row, rows_by_token, starts
-        return tokens.index_select(0, token_of_row)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        plan: Tensor,
+        parts: list[Part],
+        experts_per_rank: int,
+        in_fp8: bool,
+        trains: tuple[bool, bool],
+    ) -> tuple[Tensor, ...]:
+        ctx.plan, ctx.parts, ctx.trains = plan, parts, trains
+        outputs = []
+        for part in parts:
+            rows, ranks = sum(part.sent), len(part.sent)
+            arrivals = part.send(
+                write_message(plan, x, part.first_row, rows, ids, weights, experts_per_rank, ranks, in_fp8)
+            )
+            outputs += [_stub(x, rows), _stub(weights, rows), arrivals]
+        _differentiate_only(ctx, outputs, (*trains, False) * len(parts))
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Sum.apply(grad, *ctx.indices), None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        def total(under_way: Sequence[Tensor]) -> Tensor:
+            arrived = [part.wait(each.detach()) for part, each in zip(ctx.parts, under_way, strict=True)]
+            return _made_from(sum_copies(ctx.plan, arrived), *under_way)
+
+        return *[total(grads[i::3]) if ctx.trains[i] else None for i in range(2)], *[None] * 6
 
 
-class _SpreadStub(torch.autograd.Function):
-    """`_Spread` for its gradient alone."""
+class _Arrive(torch.autograd.Function):
+    """The layer's inputs."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, token_of_row: Tensor, rows_by_token: Tensor, starts: Tensor) -> Tensor:
-        ctx.indices = token_of_row, rows_by_token, starts
-        return tokens.new_empty_strided((token_of_row.shape[0], tokens.shape[1]), (0, 0))
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, arrivals: Tensor, part: Part, in_fp8: bool, trains: tuple[bool, bool]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.part, ctx.trains = part, trains
+        inputs = read_message(part.wait(arrivals), x.shape[1], weights.shape[1], x.dtype, weights.dtype, in_fp8)
+        _differentiate_only(ctx, inputs, (trains[0], False, trains[1]))
+        return inputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Sum.apply(grad, *ctx.indices), None, None, None
+    def backward(ctx: Any, dx: Tensor, _unused: None, dw: Tensor) -> tuple[Tensor | None, ...]:
+        return *_send_home(ctx, dx, dw), None, None, None, None
 
 
-class _Sum(torch.autograd.Function):
+def _send_home(arrival: Any, *grads: Tensor) -> list[Tensor | None]:
+    return [
+        _made_from(arrival.part.send_back(grad.detach()), grad) if trains else None
+        for grad, trains in zip(grads, arrival.trains, strict=True)
+    ]
+
+
+class _Return(torch.autograd.Function):
+    """A stub of the layer's output, and the rows that will come home."""
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, token_of_row: Tensor, rows_by_token: Tensor, starts: Tensor) -> Tensor:
-        ctx.indices = token_of_row, rows_by_token, starts
-        tokens: Tensor = _sum_copies(rows, rows_by_token, starts)
-        return tokens
+    def forward(ctx: Any, rows: Tensor, part: Part) -> tuple[Tensor, Tensor]:
+        ctx.part = part
+        outputs = _stub(rows, rows.shape[0]), part.send_back(rows)
+        _differentiate_only(ctx, outputs, (True, False))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _unused: None) -> tuple[Tensor, None]:
+        return _made_from(ctx.part.wait(grad.detach()), grad), None
+
+
+class _Collect(torch.autograd.Function):
+    """Sums what `_Return` gave for each part."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: Tensor, parts: list[Part], *inbound: Tensor) -> Tensor:
+        ctx.plan, ctx.parts = plan, parts
+        out: Tensor = sum_copies(plan, [part.wait(each) for part, each in zip(parts, inbound[1::2], strict=True)])
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Spread.apply(grad, *ctx.indices), None, None, None
+        tokens = grad.detach().contiguous()
+        grads: list[Tensor | None] = []
+        for part in reversed(ctx.parts):
+            arrivals = part.send(spread_copies(ctx.plan, tokens, part.first_row, sum(part.sent)))
+            grads = [_made_from(arrivals, grad), None, *grads]
+        return None, None, *grads
 
 
-class _Way(NamedTuple):
-    link: Link
-    leaving: list[int]
-    arriving: list[int]
-
-    def back(self) -> "_Way":
-        return _Way(self.link, self.arriving, self.leaving)
+def _stub(like: Tensor, rows: int) -> Tensor:
+    return like.new_empty_strided((rows, like.shape[1]), (0, 0))
 
 
-class _Encoded(NamedTuple):
-    """Rows that travel as bytes. Their gradient comes back in full, to a stub that has their shape and no memory."""
-
-    stub: Tensor
-    message: Tensor
+def _in_runs(length: int, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    return [tensors[first : first + length] for first in range(0, len(tensors), length)]
 
 
-def _start(way: _Way, *messages: Tensor | _Encoded) -> Callable[[], list[Tensor]]:
-    """Sends the rows off. The function that it returns waits for those that arrive."""
-    under_way = [_Start.apply(*(each if isinstance(each, _Encoded) else (each, None)), way) for each in messages]
-    return lambda: [_Wait.apply(stub, arrivals, way) for stub, arrivals in under_way]
+def _differentiate_only(ctx: Any, outputs: Sequence[Tensor], flags: Sequence[bool]) -> None:
+    ctx.mark_non_differentiable(*[output for output, flag in zip(outputs, flags, strict=True) if not flag])
+    ctx.set_materialize_grads(False)
 
 
-class _Start(torch.autograd.Function):
-    """The stub has the shape of the rows that leave, and no memory. Its gradient is theirs, while that is under way."""
+def _made_from(gradient: Tensor, *sources: Tensor) -> Tensor:
+    """Keeps a gradient's history under `create_graph`, so that a second derivative is refused and not left out."""
+    return _Refusal.apply(gradient, *sources) if torch.is_grad_enabled() else gradient
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx: Any, gradient: Tensor, *_sources: Tensor) -> Tensor:
+        return gradient.detach()
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, encoded: Tensor | None, way: _Way) -> tuple[Tensor, Tensor]:
-        ctx.way = way
-        arrivals = way.link.start(rows.contiguous() if encoded is None else encoded, way.leaving, way.arriving)
-        ctx.mark_non_differentiable(arrivals)
-        ctx.set_materialize_grads(False)
-        return rows.new_empty_strided(rows.shape, (0, 0)), arrivals
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, _unused: None) -> tuple[Tensor, None, None]:
-        return grad if torch.is_grad_enabled() else ctx.way.link.wait(grad), None, None
-
-
-class _Wait(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, stub: Tensor, arrivals: Tensor, way: _Way) -> Tensor:
-        ctx.way, rows = way, way.link.wait(arrivals)
-        return rows if rows.dtype == stub.dtype else _fp8.decode(rows, stub.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        way = ctx.way.back()
-        if torch.is_grad_enabled():
-            return _start(way, grad)()[0], None, None
-        return way.link.start(grad.contiguous(), way.leaving, way.arriving), None, None
+    def backward(_ctx: Any, _grad: Tensor) -> NoReturn:
+        raise RuntimeError("moe_experts has no second derivative; its definition in moefuse.reference has")

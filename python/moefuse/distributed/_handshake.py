@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moefuse.distributed._exchange import PARTS
+from moefuse.distributed._exchange import IN_PARTS
 from moefuse.distributed._shards import group_named
 from moefuse.nn._recomputation import is_recomputing
 
+PARTS = IN_PARTS.parts
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 _swaps = ContextVar("swaps", default=0)  # How many of these messages the thread has sent.
@@ -51,7 +52,7 @@ class Agreement(NamedTuple):
 
 
 def shake_hands(group: dist.ProcessGroup, counts: Tensor, wishes: Wishes, terms: Terms) -> Agreement:
-    """`counts` [parts, ranks] holds the numbers of tokens to send."""
+    """`counts` [parts, ranks] holds the numbers of tokens to send. Parts that it lacks are empty."""
     answer = _shake_hands(counts, [int(each) for each in (*wishes, *terms)], group.group_name)
     rows = answer[:-3].view(2, PARTS, -1)
     if wishes.is_traced:

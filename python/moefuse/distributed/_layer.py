@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from moefuse._library import autocast_type, cast_type, require_one_device, require_tensors
-from moefuse.distributed._exchange import PARTS, Link, destinations, exchange, in_parts
+from moefuse.distributed._exchange import IN_PARTS, WHOLE, Link, exchange, parts_of
 from moefuse.distributed._handshake import FLOAT_TYPES, Terms, Wishes, failing_together, is_tracing_whole, shake_hands
 from moefuse.distributed._shards import expert_group, local_experts, require_even_split
 from moefuse.formats.packed import PackedWeights, stored
@@ -60,14 +59,6 @@ def _run(
 
     tokens, ids, weights = (torch.atleast_2d(each).flatten(0, -2) for each in (x, expert_ids, expert_weights))
     tokens = tokens.to(cast_type(x, autocast_type(x)))  # Before they travel, which halves the bytes.
-    ids = ids.where((ids >= 0) & (ids < experts), -1).int()
-    is_traced = torch.compiler.is_compiling()
-    if is_traced and x.numel() == 0:  # A compiler cannot index an empty tensor, so add a token that goes nowhere.
-        tokens, ids, weights = (
-            F.pad(tokens, (0, 0, 0, 1)),
-            F.pad(ids, (0, 0, 0, 1), value=-1),
-            F.pad(weights, (0, 0, 0, 1)),
-        )
     terms = Terms(
         num_experts=experts,
         hidden_size=tokens.shape[1],
@@ -79,20 +70,24 @@ def _run(
         trainable_weights=sum([stack.requires_grad for stack in stacks.values()]),
         the_rest=_checksum(autocast_type(x), *[_facts(name, options[name]) for name in sorted(options)]),
     )
+    is_traced = torch.compiler.is_compiling()
     work = 0 if is_traced or group.size() == 1 else ids.numel() * terms.hidden_size * terms.intermediate_size
     wishes = Wishes(tokens.requires_grad, weights.requires_grad, work >= WORK_FOR_PARTS, is_traced)
     per_rank = experts // group.size()
-    needs = destinations(ids, per_rank, group.size())
-    counts = torch.stack([part.sum(0) for part in in_parts(needs, 1 if is_traced else PARTS)])
+    wished = IN_PARTS if wishes.wants_parts else WHOLE
+    plan, counts = wished.plan(ids, per_rank, group.rank(), group.size())  # Ahead of the wait, when the host has time.
     sent, received, needs_grad = shake_hands(group, counts, wishes, terms)
+    split = IN_PARTS if len(sent) > 1 else WHOLE
+    if split.parts < wished.parts:  # Another rank is in a whole graph.
+        plan, _ = split.plan(ids, per_rank, group.rank(), group.size())
+    parts = parts_of(split, Link(group.group_name), sent, received)
     tokens, weights = map(_joining_backward, (tokens, weights), needs_grad)
 
     local_layer = partial(layer, **options | shards)
-    # The layer itself refuses other widths.
-    in_fp8 = options.get("precision") == "fp8" and group.size() > 1 and tokens.shape[1] % 16 == 0 < tokens.shape[1]
-    out = exchange(local_layer, Link(group.group_name), (tokens, ids, weights), needs, sent, received, per_rank, in_fp8)
+    in_fp8 = options.get("precision") == "fp8" and group.size() > 1
+    out = exchange(local_layer, (tokens, ids, weights), plan, parts, per_rank, in_fp8)
     # Not a view, from which an in-place operation such as `out += x` would drop FSDP's backward hook.
-    out = torch.ops.aten._unsafe_view(out if x.numel() else out[:0], x.shape)
+    out = torch.ops.aten._unsafe_view(out, x.shape)
     return out if shared is None else out.add(shared, alpha=shared_weight).to(out.dtype)
 
 
