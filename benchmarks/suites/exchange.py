@@ -131,7 +131,7 @@ def _with_hidden_shares(records: dict[str, Record]) -> dict[str, Record]:
 SUITE = Suite(
     summary=f"One of {RANKS} expert-parallel ranks, forward and backward, with a simulated link",
     cases={"qwen3-30b": SHAPES["qwen3-30b"]},
-    toy_cases={"toy": replace(TOY, experts=2 * RANKS)},
+    toy_cases={"toy": replace(TOY, experts=2 * RANKS, hidden=128)},
     contenders=tuple(CONTENDERS),
     columns=(
         Column("link_ms", "link, ms", ".3f"),

@@ -1,4 +1,4 @@
-"""The operators on a token's copies, of which each rank with any of its experts gets one. See csrc/common/exchange.h."""
+"""The operators on a token's copies, one for each rank with any of its experts. See csrc/common/exchange.h."""
 
 from collections.abc import Sequence
 from typing import Any
