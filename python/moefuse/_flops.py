@@ -37,9 +37,10 @@ def _layer(*arguments: Any, out_val: Any) -> int:
 def _layer_backward(*arguments: Any, out_val: Any) -> int:
     layer, rest = split(arguments)
     wanted = dict(zip(LEAVES, rest[1 + len(Kept._fields) :], strict=False))
+    has_dh = rest[1] is None and rest[-2] is None  # It was given neither h nor a spent one.
     dgrad = {
         "gate_up": wanted["x"] or (layer.scale_inputs and wanted["expert_weights"]),
-        "down": any(wants for name, wants in wanted.items() if not name.startswith("down")),
+        "down": not has_dh and any(wants for name, wants in wanted.items() if not name.startswith("down")),
     }
     halves = {
         "gate_up": wanted["gate_up"] + wanted["gate_up" if layer.up is None else "up"],

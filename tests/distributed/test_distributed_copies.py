@@ -5,12 +5,15 @@ from itertools import accumulate
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import moefuse
+from moefuse._layer import late_wgrad
 from moefuse.distributed._copies import read_message, spread_copies, sum_copies, write_message
 from moefuse.distributed._exchange import IN_PARTS, WHOLE, Split, exchange, parts_of
-from support import Recorder, experts_case
-from support_compare import TOLERANCE, assert_close, raises_naming
+from support import Recorder, experts_case, with_up_apart
+from support_compare import TOLERANCE, assert_close, assert_identical, raises_naming
+from support_fp8 import in_fp8
 
 RANKS, PER_RANK, OWN = 3, 2, 1
 SPLITS = [WHOLE, IN_PARTS, Split((0.0, 0.5, 0.9))]
@@ -35,7 +38,7 @@ def copies_by_part(ids, split):
     return [torch.tensor(part, dtype=torch.int64).view(-1, 2).unbind(1) for part in parts]
 
 
-def check_round_trip(device, split, tokens, k, width, dtype, weights_dtype, in_fp8):
+def check_round_trip(device, split, tokens, k, width, dtype, weights_dtype, as_codes):
     ids, x, weights = random_ids(tokens, k), torch.randn(tokens, width).to(dtype), torch.rand(tokens, k)
     weights = weights.to(weights_dtype)
     plan, counts = split.plan(ids.to(device), PER_RANK, OWN, RANKS)
@@ -46,13 +49,13 @@ def check_round_trip(device, split, tokens, k, width, dtype, weights_dtype, in_f
     for (ranks, rows), first in zip(parts, accumulate((len(rows) for _, rows in parts), initial=0), strict=False):
         where = plan, x.to(device), first, len(rows)
         assert torch.equal(spread_copies(*where).cpu(), x[rows])
-        message = write_message(*where, ids.to(device), weights.to(device), PER_RANK, RANKS, in_fp8)
-        got = [each.cpu() for each in read_message(message, width, k, dtype, weights_dtype, in_fp8)]
+        message = write_message(*where, ids.to(device), weights.to(device), PER_RANK, RANKS, as_codes)
+        got = [each.cpu() for each in read_message(message, width, k, dtype, weights_dtype, as_codes)]
         local = ids[rows] - PER_RANK * ranks[:, None]
-        assert torch.equal(got[0], (through_e4m3(x) if in_fp8 else x)[rows])
+        assert torch.equal(got[0], (through_e4m3(x) if as_codes else x)[rows])
         assert torch.equal(got[1], local.where((local >= 0) & (local < PER_RANK), -1).int())
         assert torch.equal(got[2], weights[rows])
-        padding = message.cpu()[:, -(-width * (1 if in_fp8 else dtype.itemsize) // 4) * 4 + 4 * k + 4 :]
+        padding = message.cpu()[:, -(-width * (1 if as_codes else dtype.itemsize) // 4) * 4 + 4 * k + 4 :]
         assert not padding[:, : padding.shape[1] - k * weights.itemsize].any()
 
         results.append(torch.randn(len(rows), width).to(dtype))
@@ -67,11 +70,11 @@ def through_e4m3(x):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("in_fp8", [False, True], ids=["wide", "fp8"])
+@pytest.mark.parametrize("as_codes", [False, True], ids=["wide", "fp8"])
 @pytest.mark.parametrize(("k", "width"), [(5, 264), (3, 37)])
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-def test_copies_are_planned_written_read_and_summed(device, dtype, k, width, in_fp8):
-    check_round_trip(device, IN_PARTS, 11, k, width, dtype, dtype, in_fp8)
+def test_copies_are_planned_written_read_and_summed(device, dtype, k, width, as_codes):
+    check_round_trip(device, IN_PARTS, 11, k, width, dtype, dtype, as_codes)
 
 
 @pytest.mark.parametrize("split", SPLITS, ids=str)
@@ -123,6 +126,34 @@ def through_a_mirror(split, x, expert_ids, expert_weights, **options):
 def test_the_pipeline_gives_the_layers_outcome(device, split):
     case = experts_case(device, k=3)
     case.check(partial(through_a_mirror, split), tolerance=2 * case.tolerance)
+
+
+FORMS = {
+    "plain": lambda case: case,
+    "up_apart": with_up_apart,
+    "scaled_inputs": lambda case: case.but(scale_inputs=True),
+    "fp8": in_fp8,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
+def test_a_late_wgrad_changes_no_bit_and_repeats_no_product(device, dtype, form):
+    case = FORMS[form](experts_case(device, dtype, hidden=48, inner=32, extras=True, ranks={"gate_up": 8, "down": 8}))
+    early = []
+
+    def in_two_calls(x, **arguments):
+        out = case.operator(x=(x := x.clone()), **arguments)
+        late_wgrad.call_before(out, x, lambda dx, dw: early.append({"x": dx.clone(), "expert_weights": dw.clone()}))
+        return out
+
+    with FlopCounterMode(display=False) as two:
+        got = case.run(in_two_calls)
+    with FlopCounterMode(display=False) as one:
+        want = case.run()
+    assert_identical(got, want)
+    assert_identical(early[0], {name: want[name] for name in early[0]})
+    assert two.get_total_flops() == one.get_total_flops()
 
 
 def test_fake_kernels_describe_the_operators(device):

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from moefuse.distributed import _layer
 from moefuse.distributed._exchange import Link
 from moefuse.distributed._handshake import PARTS
-from ranks import cpu_worlds, on_every_rank
+from ranks import cpu_worlds, on_every_rank, two_ranks
 from support import experts_case, reordered
 from support_compare import TOLERANCE, assert_close, assert_identical, assert_zero, raises_naming
 from support_distributed import EXPERTS, TOP_K, assert_same, is_last
@@ -89,12 +89,23 @@ def test_all_ranks_send_in_parts_if_one_has_much_work(device, routing, dtype):
     assert len(sent) == 5 * (PARTS - 1)  # The last part stays where it is.
 
 
+@two_ranks
+@on_every_rank
+def test_no_rank_sends_in_parts_if_one_is_in_a_whole_graph(device):
+    torch.compiler.reset()
+    case = whole_case(device)
+    operator = torch.compile(case.operator, fullgraph=True, backend="aot_eager") if is_last() else case.operator
+    with mock.patch.object(_layer, "WORK_FOR_PARTS", 0):
+        check_outcome(own_part(case).run(operator), case, case.tolerance)
+
+
 @on_every_rank
 def test_rows_are_under_way_while_each_part_computes_forward_and_backward(device):
-    case = own_part(whole_case(device)).training("x", "expert_weights", "down")
+    case = own_part(whole_case(device)).training("x", "expert_weights", "gate_up")
     with mock.patch.object(_layer, "WORK_FOR_PARTS", 0), Schedule() as schedule:
         case.forward().backward(case.grad)
-    assert len(schedule.under_way_at_layer) == 2 * PARTS and min(schedule.under_way_at_layer) > 0
+    assert len(schedule.under_way_at_layer) == 2 * PARTS + 1 and min(schedule.under_way_at_layer) > 0
+    assert schedule.under_way_at_layer[-1] == 2 * (PARTS - 1)  # The last wgrad runs with all gradients on their way.
     assert schedule.under_way == 0
 
 

@@ -22,7 +22,7 @@ class Backward {
 
   // The order frees each large scratch before the next large gradient is allocated.
   Leaves<OptionalTensor> run() {
-    OptionalTensor dh = through_down();
+    OptionalTensor dh = arguments_.h || arguments_.spent_h ? through_down() : *arguments_.dh;
     if (dh) through_gate_up({*std::move(dh)});
     return gradients_;
   }
@@ -40,7 +40,7 @@ class Backward {
     OptionalTensor dh, weighted_act, slab_sums, powers;
     if (wanted_.x || wanted_.gate_up || wanted_.up || wanted_.gate_up_bias || wanted_.gate_up_lora_a ||
         wanted_.gate_up_lora_b || (wanted_.expert_weights && layer_.scale_inputs))
-      dh = arguments_.h ? rows_.empty(hidden.width()) : h;
+      dh = arguments_.dh ? *arguments_.dh : arguments_.h ? rows_.empty(hidden.width()) : h;
     if (wanted_.down || wanted_.down_lora_a) weighted_act = rows_.empty(hidden.units);
     if (wanted_.expert_weights && !layer_.scale_inputs)
       slab_sums = empty(layer_.x, {ceil_div(hidden.units, kSlab), layer_.slots()}, real_type(layer_.type));

@@ -43,6 +43,8 @@ struct BackwardArguments {
   // Compilers prefer an operator that writes to none of its arguments, so only `_experts_backward_into` has these.
   WrittenTensor gate_up_main_grad, up_main_grad, down_main_grad;  // Gradients are added to them, and not returned.
   WrittenTensor spent_h;                                          // in place of `h`, if dh may overwrite it
+  // Where dh is left for a later call. That one has neither h, and starts from dh: it gives no gradients of down.
+  WrittenTensor dh;
 
   template <class Visit>
   void fields(Visit&& visit) {

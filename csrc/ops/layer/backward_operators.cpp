@@ -15,6 +15,7 @@ struct WritingArguments : BackwardArguments {
     visit("", "up_main_grad", up_main_grad);
     visit("", "down_main_grad", down_main_grad);
     visit("", "spent_h", spent_h);
+    visit("", "dh", dh);
   }
 };
 
@@ -28,8 +29,11 @@ void check_kept(const Layer& layer, const BackwardArguments& arguments) {
       .has_type(ScalarType::Int, "")
       .has_shape({layer.plan_size()}, "[E + 3 T k]")
       .is_with(anchor);
-  MOEFUSE_REQUIRE(arguments.h || arguments.spent_h, "h must be a tensor, but is None");
-  check("h", arguments.h ? *arguments.h : *arguments.spent_h, layer.hidden.width());
+  MOEFUSE_REQUIRE(arguments.h || arguments.spent_h || arguments.dh, "h must be a tensor, but is None");
+  if (arguments.h || arguments.spent_h)
+    check("h", arguments.h ? *arguments.h : *arguments.spent_h, layer.hidden.width());
+  if (arguments.dh) check("dh", *arguments.dh, layer.hidden.width());
+  MOEFUSE_REQUIRE(!arguments.dh || is_dense(*arguments.dh), "dh must be contiguous, and start on 16 bytes");
   check("gate_up_thin", arguments.gate_up_thin, layer.gate_up.lora.rank());
   check("down_thin", arguments.down_thin, layer.down.lora.rank());
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._layer import casts, operators, traced_main_grad
+from moefuse._layer import casts, late_wgrad, operators, traced_main_grad
 from moefuse._layer.arguments import LEAVES, PLACES, STACKS, ForwardOnly, Kept, Layer, split
 from moefuse._layer.main_grad import MainGrad, will_run
 
@@ -145,10 +145,13 @@ class _Eager(torch.autograd.Function):
             layer = casts.cache.fill(layer, for_backward=True)
         main_grads = {name: each for name, each in ctx.main_grads.items() if wanted[LEAVES.index(name)]}
         buffers = [main_grads[name].buffer() if name in main_grads else None for name in STACKS]
-        h, spent_h = (None, kept.h) if _is_last_use(grad) else (kept.h, None)
-        arguments = (*layer, grad, h, *kept[1:], *wanted, *buffers, spent_h)
-        with torch._C._AutoDispatchBelowAutograd():
-            results = operators.backward_into.having(layer.activation)(*arguments)
+        if late_wgrad.is_due(ctx, wanted):
+            results = late_wgrad.run(ctx, layer, grad, kept, wanted, buffers)
+        else:
+            h, spent_h = (None, kept.h) if _is_last_use(grad) else (kept.h, None)
+            arguments = (*layer, grad, h, *kept[1:], *wanted, *buffers, spent_h, None)
+            with torch._C._AutoDispatchBelowAutograd():
+                results = operators.backward_into.having(layer.activation)(*arguments)
         finished = {name: each.finish() for name, each in main_grads.items()}
         return _in_places(ctx, grad, _by_name(wanted, results) | finished)
 

@@ -70,7 +70,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 
     layer = casts.cache.fill(layer, for_backward=True, only_parameters=True) if layer.fp8 else layer
     buffers = [main_grads[name].buffer() if name in main_grads else None for name in STACKS]
-    results = operators.backward_into.having(layer.activation)(*layer, *kept, *wanted.values(), *buffers, None)
+    results = operators.backward_into.having(layer.activation)(*layer, *kept, *wanted.values(), *buffers, None, None)
     for each in main_grads.values():
         each.finish()
     return tuple(zeros.get(name, result) for name, result in zip(LEAVES, results, strict=True))

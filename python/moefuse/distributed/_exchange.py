@@ -8,11 +8,13 @@ nodes in the reverse of the order that made them, so backward is the same pipeli
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from moefuse._layer import late_wgrad
 from moefuse.distributed._copies import plan_copies, read_message, spread_copies, sum_copies, write_message
 
 
@@ -98,7 +100,10 @@ def exchange(
     try:
         for part in parts:
             arrived = _Arrive.apply(*outbound.pop(0), part, in_fp8, trains)
-            inbound.append(_Return.apply(layer(*arrived), part))
+            rows = layer(*arrived)
+            if len(parts) > 1 and not inbound:  # In backward, no part is left to cover the first one's way home.
+                late_wgrad.call_before(rows, arrived[0], partial(_send_home_early, arrived[0].grad_fn))
+            inbound.append(_Return.apply(rows, part))
     except Exception:  # A checkpoint ends its recomputation by one. PyTorch would keep unawaited rows for ever.
         others = parts[: len(inbound)] + parts[len(inbound) + 1 :]
         for part, (*_, arrivals) in zip(others, inbound + outbound, strict=False):
@@ -150,14 +155,22 @@ class _Arrive(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weights: Tensor, arrivals: Tensor, part: Part, in_fp8: bool, trains: tuple[bool, bool]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.part, ctx.trains = part, trains
+        ctx.part, ctx.trains, ctx.under_way = part, trains, None
         inputs = read_message(part.wait(arrivals), x.shape[1], weights.shape[1], x.dtype, weights.dtype, in_fp8)
         _differentiate_only(ctx, inputs, (trains[0], False, trains[1]))
         return inputs
 
     @staticmethod
     def backward(ctx: Any, dx: Tensor, _unused: None, dw: Tensor) -> tuple[Tensor | None, ...]:
-        return *_send_home(ctx, dx, dw), None, None, None, None
+        if (under_way := ctx.under_way) is None:
+            under_way = _send_home(ctx, dx, dw)
+        else:
+            ctx.under_way = None
+        return *under_way, None, None, None, None
+
+
+def _send_home_early(arrival: Any, *grads: Tensor) -> None:
+    arrival.under_way = _send_home(arrival, *grads)
 
 
 def _send_home(arrival: Any, *grads: Tensor) -> list[Tensor | None]:
