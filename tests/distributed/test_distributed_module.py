@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moefuse
-from moefuse.distributed import EXCHANGE_OPERATORS, ExpertParallel
+from moefuse.distributed import EXCHANGE_OPERATORS, ExpertParallel, _layer
 from moefuse.lora import add_adapters, save_adapters
 from moefuse.nn import MoE
 from ranks import cpu_worlds, on_every_rank, two_ranks
@@ -115,6 +115,8 @@ def test_a_selective_checkpoint_keeps_the_exchange_and_compiles_whole(device, co
         torch.testing.assert_close(x.grad, batches[dist.get_rank()].grad)
     assert_same(layer.experts.down_proj.grad, single.experts.down_proj.grad / len(batches), 1e-5, "down_proj")
     assert all_to_alls(lambda: call(x).backward()) == 6
+    with mock.patch.object(_layer, "WORK_FOR_PARTS", 0):
+        assert compiled or all_to_alls(lambda: call(x).backward()) == 11
 
 
 @cpu_worlds
