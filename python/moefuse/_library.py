@@ -47,7 +47,7 @@ class Primitive:
         self.name = name
         self._operator: Callable[..., Any] = _refuse
         self._operators: dict[str, Any] = {}  # by namespace
-        self._by_activation: dict[int, Callable[..., Any]] = {}
+        self._by_activation: dict[int | None, Callable[..., Any]] = {}
         self._for_transforms: dict[Any, Any] = {}  # by operator
         self._registrations: list[Callable[[Any], object]] = []
         _primitives.append(self)
@@ -91,27 +91,37 @@ class Primitive:
         """The operator for calls with this activation. A user's own has a library to itself."""
         return partial(self._call, self._by_activation.get(activation, self._operator))
 
-    def refuse_tangents(self, *arguments: Any) -> None:
+    def below_autograd(self, arguments: tuple[Any, ...], activation: int | None = None) -> Any:
+        """A call that costs the host the least, for eager code that neither records, traces nor transforms it."""
+        self.refuse_tangents(arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return _run(self._by_activation.get(activation, self._operator), arguments)
+
+    def refuse_tangents(self, arguments: tuple[Any, ...]) -> None:
         if forward_ad._current_level >= 0:
             _refuse_tangents(self.name, arguments)
 
     def _call(self, operator: Callable[..., Any], *arguments: Any) -> Any:
-        self.refuse_tangents(*arguments)
+        self.refuse_tangents(arguments)
         if torch.compiler.is_compiling():
             return operator(*arguments)
         if torch._C._are_functorch_transforms_active():
             operator = self._for_transforms.get(operator, operator)
-        try:
-            return operator(*arguments)
-        except RuntimeError as error:
-            if str(error).startswith("CUDA out of memory"):  # The stable ABI cannot throw PyTorch's own exception.
-                raise torch.OutOfMemoryError(*error.args) from None
-            raise
+        return _run(operator, arguments)
 
     def _register(self, register: Callable[[Any], object]) -> None:
         self._registrations.append(register)
         for operator in self._operators.values():
             register(operator)
+
+
+def _run(operator: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return operator(*arguments)
+    except RuntimeError as error:
+        if str(error).startswith("CUDA out of memory"):  # The stable ABI cannot throw PyTorch's own exception.
+            raise torch.OutOfMemoryError(*error.args) from None
+        raise
 
 
 def _for_transforms(operator: Any, derivative: Callable[..., Any], set_up: Callable[..., None] | None) -> Any:

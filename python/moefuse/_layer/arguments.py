@@ -1,6 +1,6 @@
 """The arguments of the layer's operators, by name. csrc/ops/layer/layer.h and backward.h have the same fields."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
@@ -79,6 +79,8 @@ LEAVES = ("x", "expert_weights", *STACKS, "gate_up_bias", "down_bias")
 LEAVES += ("gate_up_lora_a", "gate_up_lora_b", "down_lora_a", "down_lora_b")  # type: ignore[assignment]
 #: Where each field stands among forward's arguments.
 PLACES = {name: place for place, name in enumerate(Layer._fields + ForwardOnly._fields)}
+#: Those of the layer's tensors.
+TENSOR_PLACES = {name: PLACES[name] for name, kind in get_type_hints(Layer).items() if kind in (Tensor, Tensor | None)}
 
 
 def split(arguments: tuple[Any, ...]) -> tuple[Layer, tuple[Any, ...]]:

@@ -10,19 +10,16 @@ import torch
 from torch import Tensor
 
 from moefuse._layer import casts, operators, traced_main_grad
-from moefuse._layer.arguments import LEAVES, PLACES, STACKS, ForwardOnly, Kept, Layer, split
+from moefuse._layer.arguments import LEAVES, PLACES, STACKS, TENSOR_PLACES, ForwardOnly, Kept, Layer, split
 from moefuse._layer.main_grad import MainGrad, will_run
-
-_LEAF_PLACES = [PLACES[name] for name in LEAVES]
 
 
 def run(layer: Layer, ids: Tensor | None, shared: Tensor | None, shared_weight: float, into_main_grad: bool) -> Tensor:
     is_transformed = torch._C._are_functorch_transforms_active()  # `vmap` hides `requires_grad`.
-    leaves = [layer[place] for place in _LEAF_PLACES]
-    trains = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
-    keep_h = torch.is_grad_enabled() and (trains or is_transformed)
+    tensors = _tensors_of(layer)
+    keep_h = torch.is_grad_enabled() and (is_transformed or _trains(tensors))
     more = ForwardOnly(ids, shared, shared_weight, keep_h, torch.are_deterministic_algorithms_enabled())
-    into_main_grad = into_main_grad and more.keep_h
+    into_main_grad = into_main_grad and keep_h
 
     if torch.compiler.is_compiling() or is_transformed or torch.jit.is_tracing():
         if into_main_grad:
@@ -33,32 +30,45 @@ def run(layer: Layer, ids: Tensor | None, shared: Tensor | None, shared_weight: 
         out: Tensor = operator(*layer, *more)[0]
         return out
 
-    operators.forward.refuse_tangents(*layer, shared)
-    if not more.keep_h and (shared is None or not shared.requires_grad):
+    operators.forward.refuse_tangents((layer, shared))
+    if not keep_h and not getattr(shared, "requires_grad", False):
         return _forward(layer, more)[0]
-    main_grads, arguments = {}, [*layer, *more]
+    if ids is not None:
+        tensors["expert_ids"] = ids
+    if shared is not None:
+        tensors["shared"] = shared
+    main_grads = {}
     for name in STACKS if into_main_grad else ():
-        if (weight := getattr(layer, name)) is not None and weight.requires_grad:
-            main_grads[name] = MainGrad(name, weight)
-            arguments[PLACES[name]] = main_grads[name].owner  # Autograd need not go back through a view.
-    out = _Eager.apply(*arguments, layer, main_grads)  # type: ignore[no-untyped-call]
+        if name in tensors and tensors[name].requires_grad:
+            main_grads[name] = MainGrad(name, tensors[name])
+            tensors[name] = main_grads[name].owner  # Autograd need not go back through a view.
+    out = _Eager.apply(*tensors.values(), (tuple(tensors), layer, more, main_grads))  # type: ignore[no-untyped-call]
     return out
+
+
+def _tensors_of(layer: Layer) -> dict[str, Any]:
+    """Those that are given. One that is no tensor is left for the operator's checks."""
+    return {name: layer[place] for name, place in TENSOR_PLACES.items() if layer[place] is not None}
+
+
+def _trains(tensors: dict[str, Any]) -> bool:
+    return any(name in LEAVES and isinstance(each, Tensor) and each.requires_grad for name, each in tensors.items())
 
 
 def _forward(layer: Layer, more: ForwardOnly) -> tuple[Tensor, ...]:
     if layer.fp8:
         layer = casts.cache.fill(layer, for_backward=False)
-    with torch._C._AutoDispatchBelowAutograd():
-        results: tuple[Tensor, ...] = operators.forward.having(layer.activation)(*layer, *more)
+    results: tuple[Tensor, ...] = operators.forward.below_autograd(layer + more, layer.activation)
     return results
 
 
-def _remember(ctx: Any, layer: Layer, more: ForwardOnly, kept: Any) -> None:
-    ctx.places = [place for place, value in enumerate(layer) if isinstance(value, Tensor)]
-    ctx.save_for_backward(*kept, *[layer[place] for place in ctx.places])
-    ctx.fields = list(layer)
-    for place in ctx.places:
-        ctx.fields[place] = None
+def _remember(ctx: Any, inputs: tuple[str, ...], layer: Layer, more: ForwardOnly, kept: tuple[Tensor, ...]) -> None:
+    """`inputs` names the arguments that autograd was given."""
+    places, fields = [place for place in TENSOR_PLACES.values() if layer[place] is not None], list(layer)
+    ctx.save_for_backward(*kept, *[layer[place] for place in places])
+    for place in places:
+        fields[place] = None
+    ctx.inputs, ctx.places, ctx.fields = inputs, places, fields
     ctx.shared_weight = more.shared_weight
     ctx.shared_type = None if more.shared is None else more.shared.dtype
     ctx.set_materialize_grads(False)
@@ -71,33 +81,33 @@ def _recall(ctx: Any) -> tuple[Layer, Kept]:
     return Layer._make(fields), Kept._make(saved[: len(Kept._fields)])
 
 
-def _in_places(ctx: Any, grad: Tensor | None, gradients: dict[str, Tensor | None]) -> tuple[Tensor | None, ...]:
-    """A gradient for each argument, with that of `shared`."""
-    if grad is not None and ctx.needs_input_grad[PLACES["shared"]]:
+def _needed(ctx: Any) -> set[str]:
+    """The inputs that required a gradient in forward."""
+    return {name for name, needs in zip(ctx.inputs, ctx.needs_input_grad, strict=False) if needs}
+
+
+def _for_inputs(ctx: Any, needed: set[str], grad: Tensor, gradients: dict[str, Any]) -> tuple[Tensor | None, ...]:
+    """A gradient for each input, with that of `shared`."""
+    if "shared" in needed:
         gradients["shared"] = grad if ctx.shared_weight == 1 else ctx.shared_weight * grad.to(ctx.shared_type)
-    results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    for name, gradient in gradients.items():
-        results[PLACES[name]] = gradient
-    return tuple(results)
-
-
-def _by_name(wanted: list[bool], gradients: Any) -> dict[str, Tensor | None]:
-    return {name: gradient for name, wants, gradient in zip(LEAVES, wanted, gradients, strict=True) if wants}
+    return tuple([gradients.get(name) if name in needed else None for name in ctx.inputs])
 
 
 def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     layer, more = split(inputs)
-    _remember(ctx, layer, ForwardOnly(*more), output[1:])
+    _remember(ctx, tuple(PLACES), layer, ForwardOnly(*more), output[1:])
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Tensor | None, ...]:
-    wanted = [ctx.needs_input_grad[place] for place in _LEAF_PLACES]
-    if grad is None or not any(wanted):
-        return _in_places(ctx, grad, {})
-    layer, kept = _recall(ctx)
-    operator = casts.traced_backward if layer.fp8 else operators.backward.having(layer.activation)
-    return _in_places(ctx, grad, _by_name(wanted, operator(*layer, grad, *kept, *wanted)))
+    if grad is None:
+        return (None,) * len(ctx.inputs)
+    needed, gradients = _needed(ctx), {}
+    if any(wanted := [name in needed for name in LEAVES]):
+        layer, kept = _recall(ctx)
+        operator = casts.traced_backward if layer.fp8 else operators.backward.having(layer.activation)
+        gradients = dict(zip(LEAVES, operator(*layer, grad, *kept, *wanted), strict=True))
+    return _for_inputs(ctx, needed, grad, gradients)
 
 
 def _set_up_with_owners(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -107,11 +117,12 @@ def _set_up_with_owners(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor,
 
 def _differentiate_with_owners(ctx: Any, grad: Tensor, *_unused: None) -> tuple[Tensor | None, ...]:
     shapes = {name: shape for name, shape in zip(STACKS, ctx.owner_shapes, strict=True) if shape is not None}
-    wanted = [name in shapes or ctx.needs_input_grad[PLACES[name]] for name in LEAVES]
+    needed = _needed(ctx)
+    wanted = [name in shapes or name in needed for name in LEAVES]
     layer, kept = _recall(ctx)
-    gradients: Any = _by_name(wanted, traced_main_grad.backward(*layer, grad, *kept, *wanted, ctx.notes))
-    zeros = [gradients.pop(name).expand(shapes[name]) if name in shapes else None for name in STACKS]
-    return *_in_places(ctx, grad, gradients)[: len(PLACES)], *zeros
+    gradients = dict(zip(LEAVES, traced_main_grad.backward(*layer, grad, *kept, *wanted, ctx.notes), strict=True))
+    zeros = [gradients[name].expand(shapes[name]) if name in shapes else None for name in STACKS]
+    return *_for_inputs(ctx, needed, grad, gradients), *zeros
 
 
 traced_main_grad.forward.register_autograd(_differentiate_with_owners, setup_context=_set_up_with_owners)
@@ -120,37 +131,37 @@ casts.traced_forward.register_autograd(_differentiate, setup_context=_set_up)
 
 
 class _Eager(torch.autograd.Function):
-    """Takes the operator's arguments for autograd to see, then the layer to run and its `MainGrad`s by name."""
+    """Takes the tensors for autograd to see, and then the call. Autograd spends time on each argument, even on None."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        layer, ctx.main_grads = arguments[-2:]
-        more = ForwardOnly._make(arguments[len(layer) : -2])
-        out, *kept = _forward(layer, more)
-        _remember(ctx, layer, more, kept)
-        return out
+        inputs, layer, more, ctx.main_grads = arguments[-1]
+        results = _forward(layer, more)
+        _remember(ctx, inputs, layer, more, results[1:])
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.main_grads and torch.is_grad_enabled():
             raise RuntimeError("accumulate_into_main_grad does not work with create_graph=True")
         if grad is None or (not ctx.main_grads and _is_observed(grad)):
-            return _differentiate(ctx, grad)
-        wanted = _wanted_by_this_pass(ctx)
-        if not any(wanted):
-            return _in_places(ctx, grad, {})
+            return *_differentiate(ctx, grad), None
+        needed = _needed_by_this_pass(ctx)
+        gradients = {} if needed.isdisjoint(LEAVES) else _backward(ctx, needed, grad)
+        return *_for_inputs(ctx, needed, grad, gradients), None
 
-        layer, kept = _recall(ctx)
-        if layer.fp8:
-            layer = casts.cache.fill(layer, for_backward=True)
-        main_grads = {name: each for name, each in ctx.main_grads.items() if wanted[LEAVES.index(name)]}
-        buffers = [main_grads[name].buffer() if name in main_grads else None for name in STACKS]
-        h, spent_h = (None, kept.h) if _is_last_use(grad) else (kept.h, None)
-        arguments = (*layer, grad, h, *kept[1:], *wanted, *buffers, spent_h)
-        with torch._C._AutoDispatchBelowAutograd():
-            results = operators.backward_into.having(layer.activation)(*arguments)
-        finished = {name: each.finish() for name, each in main_grads.items()}
-        return _in_places(ctx, grad, _by_name(wanted, results) | finished)
+
+def _backward(ctx: Any, needed: set[str], grad: Tensor) -> dict[str, Tensor | None]:
+    layer, (h, *kept) = _recall(ctx)
+    if layer.fp8:
+        layer = casts.cache.fill(layer, for_backward=True)
+    wanted = [name in needed for name in LEAVES]
+    main_grads = {name: each for name, each in ctx.main_grads.items() if name in needed}
+    buffers = [main_grads[name].buffer() if name in main_grads else None for name in STACKS]
+    kept_h, spent_h = (None, h) if _is_last_use(grad) else (h, None)
+    arguments = (*layer, grad, kept_h, *kept, *wanted, *buffers, spent_h)
+    gradients = dict(zip(LEAVES, operators.backward_into.below_autograd(arguments, layer.activation), strict=True))
+    return gradients | {name: each.finish() for name, each in main_grads.items()}
 
 
 def _is_observed(grad: Tensor) -> bool:
@@ -165,13 +176,12 @@ def _is_observed(grad: Tensor) -> bool:
     )
 
 
-def _wanted_by_this_pass(ctx: Any) -> list[bool]:
+def _needed_by_this_pass(ctx: Any) -> set[str]:
     """`needs_input_grad` is fixed in forward. A zero-bubble schedule asks for inputs and weights in two passes."""
-    wanted = [ctx.needs_input_grad[place] for place in _LEAF_PLACES]
     if torch.autograd._is_checkpoint_valid():  # which says that the pass names no inputs
-        return wanted
-    nodes = dict(zip(ctx.places, ctx.next_functions, strict=False))  # one for each tensor
-    return [wants and will_run(nodes[place][0]) for wants, place in zip(wanted, _LEAF_PLACES, strict=True)]
+        return _needed(ctx)
+    edges = zip(ctx.inputs, ctx.next_functions, strict=True)
+    return {name for name, (node, _) in edges if node is not None and will_run(node)}
 
 
 def _is_last_use(grad: Tensor) -> bool:

@@ -16,27 +16,26 @@ def differentiable(primitive: Primitive, derivative: Callable[..., Any], set_up:
 
     class Eager(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            results = directly(primitive, *arguments)
+        def forward(ctx: Any, _logits: Tensor, arguments: tuple[Any, ...]) -> Any:
+            results = primitive.below_autograd(arguments)
             set_up(ctx, arguments, results)
             return results
 
         backward = staticmethod(derivative)
 
-    def call(logits: Tensor, *rest: Any) -> Any:
-        if _is_observed() or not (logits.requires_grad and torch.is_grad_enabled()):
-            return directly(primitive, logits, *rest)
-        return Eager.apply(logits, *rest)  # type: ignore[no-untyped-call]
+    def call(*arguments: Any) -> Any:
+        if _is_observed():
+            return primitive(*arguments)
+        if arguments[0].requires_grad and torch.is_grad_enabled():
+            return Eager.apply(arguments[0], arguments)  # type: ignore[no-untyped-call]
+        return primitive.below_autograd(arguments)
 
     return call
 
 
 def directly(primitive: Primitive, *arguments: Any) -> Any:
     """Calls it below autograd, where that has nothing to record."""
-    if _is_observed() or torch.is_grad_enabled():
-        return primitive(*arguments)
-    with torch._C._AutoDispatchBelowAutograd():
-        return primitive(*arguments)
+    return primitive(*arguments) if _is_observed() or torch.is_grad_enabled() else primitive.below_autograd(arguments)
 
 
 def _is_observed() -> bool:
