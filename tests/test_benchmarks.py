@@ -72,6 +72,16 @@ def test_every_form_is_right_and_timed(run):
     )
 
 
+def test_the_host_is_timed_against_a_linear_map(run):
+    status, results = run("host")
+    assert status == 0 and list(results) == ["backward", "grad"]
+    for records in results.values():
+        assert len(records) == 5 and records["linear"]["ratio"] == 1
+        assert all(
+            record["ratio"] == pytest.approx(record["us"] / records["linear"]["us"]) for record in records.values()
+        )
+
+
 def test_the_exchange_is_right_on_the_stand_in_link(run):
     status, results = run("exchange")
     assert status == 0

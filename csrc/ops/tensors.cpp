@@ -63,7 +63,7 @@ Tensor allocate(const Tensor& with, const Sizes& sizes, ScalarType type, bool tr
 }
 
 Tensor filled_from(const Tensor& source, Tensor copy) {
-  torch::stable::copy_(copy, source);
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), source.get(), false));  // `stable::copy_` looks it up by name.
   return copy;
 }
 

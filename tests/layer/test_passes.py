@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+from functools import partial
 
 import pytest
 import torch
@@ -29,6 +30,17 @@ def test_a_pass_computes_only_what_it_asks_for(device):
     assert asked_for(lambda: torch.autograd.grad(out, stacks, case.grad, retain_graph=True)) == {"gate_up", "down"}
     assert asked_for(lambda: out.backward(case.grad, retain_graph=True, inputs=[case["down_bias"]])) == {"down_bias"}
     assert asked_for(lambda: out.backward(case.grad)) == set(case.differentiable) - {"shared"}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_pass_tells_apart_the_leaves_that_it_asks_for(device, mode):
+    case = experts_case(device, extras=True).training()
+    out = case.forward()
+    with mode():
+        for name in set(case.differentiable) - {"shared"}:
+            assert asked_for(partial(torch.autograd.grad, out, case[name], case.grad, retain_graph=True)) == {name}
+        case["down"].requires_grad_(False)
+        assert asked_for(lambda: torch.autograd.grad(out, case["x"], case.grad)) == {"x"}
 
 
 def test_a_split_backward_adds_to_main_grad_once(device):

@@ -12,6 +12,14 @@ def owner_of(weight: Tensor) -> Tensor:
 
 
 def will_run(node: Any) -> bool:
+    """Whether the running backward pass needs the gradient that goes to this node."""
+    # PyTorch's own answer for a leaf may be a slow exception. A view's node passes on only a gradient that is needed.
+    leaf: Any = getattr(node, "variable", None)
+    if type(leaf) in (Tensor, torch.nn.Parameter):
+        with torch.enable_grad():
+            view_node = leaf[...].grad_fn
+        if view_node is not None:
+            return view_node(leaf) is not None
     try:
         return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
     except RuntimeError:  # It refuses to say for a leaf whose gradient `torch.autograd.grad` is to return.
