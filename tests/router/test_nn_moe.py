@@ -295,3 +295,14 @@ def test_wrong_use_is_named():
     ]:
         with raises_naming(*words):
             attempt()
+
+
+def test_compiled_autograd_follows_an_eager_forward(device):
+    moe, (x, mask) = make(device, score="softmax"), batch(device)
+    want = step(moe, x, mask)
+    out, loss = with_losses(moe, x, mask)
+    total = out.square().sum() + loss
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        total.backward()
+    for name, parameter in moe.named_parameters():
+        assert_close(parameter.grad, want[name].double(), 1e-5, name)
