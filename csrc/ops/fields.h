@@ -41,7 +41,7 @@ std::string schema_of() {
   return text + ")";
 }
 
-// The kernel to register for a function from such a struct to a vector of tensors.
+// The kernel to register for a function from such a struct to a vector of tensors, or of optional ones.
 template <class Arguments, auto kFunction>
 void boxed(StableIValue* stack, uint64_t, uint64_t) {
   Arguments arguments;
@@ -51,7 +51,7 @@ void boxed(StableIValue* stack, uint64_t, uint64_t) {
     using Plain = std::conditional_t<std::is_same_v<T, WrittenTensor>, OptionalTensor, T>;
     static_cast<Plain&>(member) = torch::stable::detail::to<Plain>(*next++);
   });
-  for (const Tensor& result : kFunction(arguments)) *stack++ = torch::stable::detail::from(result);
+  for (const auto& result : kFunction(arguments)) *stack++ = torch::stable::detail::from(result);
 }
 
 }  // namespace moefuse::ops

@@ -55,33 +55,41 @@ void check_main_grads(const Layer& layer, const BackwardArguments& arguments) {
   if (up) check_apart("up.main_grad", *up, "down.main_grad", down);
 }
 
-// A gradient that is not wanted comes back with no elements.
-std::vector<Tensor> gradients_of(BackwardArguments& arguments) {
+// A gradient that is not wanted comes back as None or, for compilers, with no elements.
+template <class Result>
+std::vector<Result> gradients_of(BackwardArguments& arguments) {
   const Layer layer(std::move(arguments.layer));
   check_kept(layer, arguments);
   check_wanted(layer, arguments.wanted);
   check_main_grads(layer, arguments);
-  std::vector<Tensor> results;
+  std::vector<Result> results;
   differentiate(layer, arguments).fields("", [&](const char*, const char*, const OptionalTensor& gradient) {
-    results.push_back(gradient ? *gradient : empty(layer.x, {0}, layer.type));
+    if constexpr (std::is_same_v<Result, OptionalTensor>)
+      results.push_back(gradient);
+    else
+      results.push_back(gradient ? *gradient : empty(layer.x, {0}, layer.type));
   });
   return results;
+}
+
+std::string results_of(const std::string& type) {
+  std::string results;
+  Leaves<bool>().fields("d_", [&](const char* prefix, const char* name, bool) {
+    results += (results.empty() ? " -> (" : ", ") + type + " " + prefix + name;
+  });
+  return results + ")";
 }
 
 }  // namespace
 
 MOEFUSE_SCHEMAS(library) {
-  std::string results;
-  Leaves<bool>().fields("d_", [&](const char* prefix, const char* name, bool) {
-    results += (results.empty() ? " -> (Tensor " : ", Tensor ") + std::string(prefix) + name;
-  });
-  library.def(("_experts_backward" + schema_of<BackwardArguments>() + results + ")").c_str());
-  library.def(("_experts_backward_into" + schema_of<WritingArguments>() + results + ")").c_str());
+  library.def(("_experts_backward" + schema_of<BackwardArguments>() + results_of("Tensor")).c_str());
+  library.def(("_experts_backward_into" + schema_of<WritingArguments>() + results_of("Tensor?")).c_str());
 }
 
 MOEFUSE_KERNELS(library) {
-  library.impl("_experts_backward", boxed<BackwardArguments, gradients_of>);
-  library.impl("_experts_backward_into", boxed<WritingArguments, gradients_of>);
+  library.impl("_experts_backward", boxed<BackwardArguments, gradients_of<Tensor>>);
+  library.impl("_experts_backward_into", boxed<WritingArguments, gradients_of<OptionalTensor>>);
 }
 
 }  // namespace moefuse::ops

@@ -57,7 +57,6 @@ def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 @backward.register_fake
-@backward_into.register_fake
 def fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     layer, (_grad, _h, _plan, thin, _down_thin, *rest) = split(arguments)
     wanted, buffers = dict(zip(LEAVES, rest, strict=False)), dict(zip(STACKS, rest[len(LEAVES) :], strict=False))
@@ -75,6 +74,12 @@ def fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
         return leaf.new_empty(leaf.shape, dtype=dtype)
 
     return tuple(map(gradient, LEAVES))
+
+
+@backward_into.register_fake
+def _fake_backward_into(*arguments: Any) -> tuple[Tensor | None, ...]:
+    wanted = split(arguments)[1][1 + len(Kept._fields) :]
+    return tuple(each if wants else None for each, wants in zip(fake_backward(*arguments), wanted, strict=False))
 
 
 refuse_second_derivative(backward, "moe_experts")

@@ -73,6 +73,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     results = operators.backward_into.having(layer.activation)(*layer, *kept, *wanted.values(), *buffers, None)
     for each in main_grads.values():
         each.finish()
+    results = [kept[-1].new_empty(0) if result is None else result for result in results]
     return tuple(zeros.get(name, result) for name, result in zip(LEAVES, results, strict=True))
 
 
