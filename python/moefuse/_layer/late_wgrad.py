@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moefuse._layer import operators
@@ -27,16 +26,18 @@ def is_due(ctx: Any, wanted: Sequence[bool]) -> bool:
 
 
 def run(
-    ctx: Any, layer: Layer, grad: Tensor, kept: Sequence[Tensor], wanted: Sequence[bool], buffers: Sequence[Any]
-) -> list[Tensor]:
+    ctx: Any, layer: Layer, grad: Tensor, h: Tensor, kept: list[Tensor], wanted: list[bool], buffers: list[Any]
+) -> list[Tensor | None]:
     """The results of `operators.backward_into`. The first call leaves dh for the second."""
-    operator, (h, *rest) = operators.backward_into.having(layer.activation), kept
     dh = h.new_empty(h.shape)
-    with torch._C._AutoDispatchBelowAutograd():
-        early = operator(*layer, grad, h, *rest, *_those(wanted, late=False), *buffers, None, dh)
+
+    def call(late: bool) -> Any:
+        arguments = (*layer, grad, None if late else h, *kept, *_those(wanted, late), *buffers, None, dh)
+        return operators.backward_into.below_autograd(arguments, layer.activation)
+
+    early = call(late=False)
     ctx.before_wgrad(*early[:2])
-    with torch._C._AutoDispatchBelowAutograd():
-        late = operator(*layer, grad, None, *rest, *_those(wanted, late=True), *buffers, None, dh)
+    late = call(late=True)
     return [second if is_late else first for first, second, is_late in zip(early, late, _IS_LATE, strict=True)]
 
 
