@@ -1,7 +1,7 @@
 """Proves each way of building moefuse, on the last commit of this checkout.
 
 Every route gets a fresh clone and a fresh environment in a temporary folder, and there runs the layer forward and
-backward, on every device, against the reference. The build options of docs/install.md apply.
+backward, on every device, against the reference. An installed package also runs the README's three starts. The build options of docs/install.md apply.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 RANKS = 3
+EXTRAS = "transformers,lora"  # As the README installs it.
 
 # Its arguments are the folder that the package must come from, and the one that its operators must come from.
 CHECK = """
@@ -85,10 +86,11 @@ class Routes:
     def sdist(self) -> str:
         program = "import sys, setuptools.build_meta as backend; backend.build_sdist(sys.argv[1])"
         self.run(self.with_tools, "-c", program, self.folder / "sdists", cwd=self.clone("sdist"))
-        return self.check_installed(self.environment("sdist", *(self.folder / "sdists").iterdir()))
+        (sdist,) = (self.folder / "sdists").iterdir()
+        return self.check_installed(self.environment("sdist", f"{sdist}[{EXTRAS}]"))
 
     def git(self) -> str:
-        return self.check_installed(self.environment("git", f"git+{self.clone('git').as_uri()}"))
+        return self.check_installed(self.environment("git", f"moefuse[{EXTRAS}] @ git+{self.clone('git').as_uri()}"))
 
     def jit_clone(self) -> str:
         return self.check_jit("clone", self.with_tools, "moefuse.jit.load()", self.clone("jit") / "python")
@@ -112,7 +114,8 @@ class Routes:
 
     def check_installed(self, python: Path) -> str:
         program, home = CHECK.format(before_import="", after_import=""), python.parents[1]
-        return self.run(python, "-c", program, home, home) + self.run(python, "-m", "moefuse")
+        checks = ["-c", program, home, home], ["-m", "moefuse"], [ROOT / "tests" / "starts.py"]
+        return "".join(self.run(python, *arguments) for arguments in checks)
 
     def check_jit(self, name: str, python: Path, loading: str, package: Path | None = None) -> str:
         """Several ranks start at once, and one more when they have ended. Only one of them all may build."""
@@ -135,7 +138,7 @@ class Routes:
         self.pip(Path(sys.executable), "wheel", "--no-deps", "--wheel-dir", wheels, self.clone("wheel"))
         (wheel,) = wheels.iterdir()
         print(f"built {wheel.name}, {wheel.stat().st_size / 1e6:.1f} MB, in {time.perf_counter() - start:.0f} s")
-        return self.environment("wheel", f"{wheel}[jit]")
+        return self.environment("wheel", f"{wheel}[jit,{EXTRAS}]")
 
     @functools.cached_property
     def with_tools(self) -> Path:

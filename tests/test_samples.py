@@ -1,7 +1,6 @@
 """The manual's code. A page's samples run in order, as one script; those that need ranks or a build are left out."""
 
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,14 +15,9 @@ ELSEWHERE = {"docs/deepep.md", "docs/deepspeed.md", "docs/distributed.md", "docs
 
 def readme_setting():
     """The tensors that it speaks of, and small models in folders that have the names of those that it downloads."""
-    import transformers
+    import starts
 
-    from support_checkpoints import write_checkpoint
-
-    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.OlmoeConfig(**sizes, vocab_size=64, num_experts=8, eos_token_id=None)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("allenai/OLMoE-1B-7B-0924")
-    write_checkpoint(Path("openai/gpt-oss-20b"), "gpt_oss")
+    starts.write_checkpoints()
     return experts_case("cpu").arguments
 
 
@@ -45,6 +39,11 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
         tensors = [*filter(torch.is_tensor, names.values()), *(p for module in modules for p in module.parameters())]
         gradients = [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
         assert any(gradient.dim() > 1 and gradient.any() for gradient in gradients), "the page trains nothing"
+
+
+def test_the_models_of_the_readmes_three_starts_learn():
+    pytest.importorskip("peft")
+    pytest.importorskip("starts").main()
 
 
 @pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.signatures(page)])

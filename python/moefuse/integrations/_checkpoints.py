@@ -1,6 +1,7 @@
 """Makes `save_pretrained` and `Trainer` keep all that was trained in a model on the backend, and bring it back."""
 
 import functools
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,14 @@ from transformers import PreTrainedModel
 from transformers.utils import is_accelerate_available
 
 from moefuse.formats import PackedWeights
+from moefuse.integrations._base_model import read_base
 from moefuse.integrations._conversions import load_weights, open_weights
 from moefuse.integrations._patching import wrap_method
 from moefuse.integrations._quantized import require_known_stacks
 from moefuse.lora import _files
 from moefuse.lora._adapters import LoraExperts
+from moefuse.lora._changes import MERGED, REBUILT, has_base, note_changes, remember_changed
 from moefuse.lora._projections import runs_on_moefuse, wraps_experts
-from moefuse.lora._state import MERGED, TRAINED, remember_changed
 from moefuse.lora._wrappers import innermost, unwrapped, without_inner_names
 
 
@@ -22,6 +24,7 @@ from moefuse.lora._wrappers import innermost, unwrapped, without_inner_names
 def install() -> None:
     wrap_method(PreTrainedModel, "save_pretrained", _save_pretrained)
     wrap_method(PreTrainedModel, "get_adapter_state_dict", _adapter_state)
+    wrap_method(PreTrainedModel, "load_adapter", _load_adapter)
     if not is_accelerate_available():  # Then there is no Trainer.
         return
     from transformers import Trainer
@@ -53,7 +56,7 @@ def _save_pretrained(
             "save it to another directory"
         )
     save = functools.partial(stock, model, save_directory, is_main_process)
-    if not _has_adapters(model) or (model._hf_peft_config_loaded and _is_as_loaded(model)):
+    if not _has_adapters(model) or (model._hf_peft_config_loaded and _fits_checkpoint(model)):
         save(state_dict, *more, **options)
         return
     from moefuse.lora._peft import base_state, with_base, without_adapters
@@ -65,30 +68,26 @@ def _save_pretrained(
             save(state_dict, *more, **options)
 
 
-def _is_as_loaded(model: Any) -> bool:
-    """`from_config` gives a model the name of its configuration's checkpoint too, but no conversions."""
-    conversions = getattr(model, "_weight_conversions", None)
-    conversions = getattr(getattr(model, "hf_quantizer", None), "conversions", conversions)
-    return bool(model.name_or_path) and conversions is not None and not _is_marked(model, TRAINED, MERGED)
+def _fits_checkpoint(model: Any) -> bool:
+    """Whether its checkpoint and a file of adapters, with the tensors that have changed, make up the whole model."""
+    from moefuse.lora._peft import adapter_modules
+
+    read_base(model)
+    note_changes(model, adapter_modules(model))
+    return bool(model.name_or_path) and not _is_marked(model, REBUILT)
 
 
-def _is_marked(model: Any, *marks: str) -> bool:
-    return any(vars(module).get(mark) for module in model.modules() for mark in marks)
+def _is_marked(model: Any, mark: str) -> bool:
+    return any(mark in vars(module) for module in model.modules())
 
 
 def _train(stock: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
     model = innermost(trainer.model)
     if trainer.args.save_strategy != "no":
         _require_savable(model)
-    if _has_adapters(model):  # What trains now is saved with them, even if it is frozen again by then.
-        from moefuse.lora._peft import changed_base_tensors
-
+    if has_base(model):  # Once they are sharded, the weights' values cannot tell that they were trained.
         with unwrapped(model):
-            remember_changed(model, changed_base_tensors(model))
-    else:  # A fused optimiser's step leaves no count on the weights.
-        for experts in filter(runs_on_moefuse, model.modules()):
-            if any(each.requires_grad for each in experts.parameters()):
-                vars(experts)[TRAINED] = True
+            remember_changed(model, [name for name, each in model.named_parameters() if each.requires_grad])
     return stock(trainer, *arguments, **options)
 
 
@@ -124,8 +123,21 @@ def _adapter_state(stock: Any, model: Any, adapter_name: Any = None, state_dict:
     state = {without_inner_names(key): tensor for key, tensor in state.items()}
     with unwrapped(model):
         return stock(model, adapter_name, state) | {
-            key: state[key] for key in changed_base_tensors(model) if key in state
+            key: state[key] for key in changed_base_tensors(model, state) if key in state
         }
+
+
+def _load_adapter(stock: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    """Transformers' own replaces the base's parameters that a file brings, which parts those that were tied."""
+    places = defaultdict(list)
+    for module in model.modules() if has_base(model) else ():
+        for name, parameter in module.named_parameters(recurse=False):
+            places[id(parameter)].append((module, name))
+    report = stock(model, *arguments, **options)
+    for first, *others in places.values():  # A file has the first one's key.
+        for module, name in others:
+            setattr(module, name, getattr(*first))
+    return report
 
 
 def _resume(stock: Any, trainer: Any, resume_from_checkpoint: str, *arguments: Any, **options: Any) -> None:

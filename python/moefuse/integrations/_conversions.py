@@ -40,17 +40,21 @@ def load_weights(model: Any, readers: Readers) -> None:
     """It holds one stack at a time beside the model. Packed weights are frozen, and stay as they are."""
     state = model.state_dict(keep_vars=True)
     wanted = {key: tensor for key, tensor in state.items() if not isinstance(tensor, PackedWeights)}
-    # A model that was loaded is saved by the conversions that it came through, and any other by its family's.
-    choices = get_model_conversion_mapping(model), getattr(model, "_weight_conversions", None) or []
-    plan = max((_plan(each, readers, wanted) for each in choices), key=len)
     loaded = set()
-    for name, tensor in _converted(model, plan):
+    for name, tensor in stored_tensors(model, readers, wanted):
         if tensor.shape != wanted[name].shape:
             raise ValueError(f"{name} must be {list(wanted[name].shape)}, but is {list(tensor.shape)}")
         loaded.add(id(wanted[name].copy_(tensor)))  # Of tied weights, one is stored.
     unsaved = model._keys_to_ignore_on_save or ()
     if missing := [key for key, tensor in wanted.items() if id(tensor) not in loaded and key not in unsaved]:
         raise ValueError(f"it lacks {missing[0]}")
+
+
+def stored_tensors(model: Any, readers: Readers, wanted: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Those of `wanted` that the files have, under the model's keys and in its layout."""
+    # A model that was loaded is saved by the conversions that it came through, and any other by its family's.
+    choices = get_model_conversion_mapping(model), getattr(model, "_weight_conversions", None) or []
+    return _converted(model, max((_plan(each, readers, wanted) for each in choices), key=len))
 
 
 def _plan(conversions: list[Any], readers: Readers, wanted: dict[str, Tensor]) -> dict[str, Any]:

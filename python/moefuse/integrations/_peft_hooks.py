@@ -6,13 +6,15 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.lora import ParamWrapper
+from peft.tuners.lora import Embedding, Linear, ParamWrapper
 from torch import Tensor
 
 from moefuse.integrations._backend import warn_once
+from moefuse.integrations._base_model import read_base
 from moefuse.integrations._patching import wrap_method
 from moefuse.lora import _peft
 from moefuse.lora._adapters import LoraExperts
+from moefuse.lora._changes import MERGED, has_base, note_change, note_changes, remember_changed, take_as_base
 from moefuse.lora._files import PREFIX
 from moefuse.lora._layout import is_target, unpack
 from moefuse.lora._plan import make_equal, own_share
@@ -24,7 +26,6 @@ from moefuse.lora._projections import (
     takes_factors,
     wraps_experts,
 )
-from moefuse.lora._state import MERGED, TRAINED, remember_changed
 from moefuse.nn._packed_modules import unpack_weights
 from moefuse.nn.quantized import QuantizedExperts
 from moefuse.nn.router import Router
@@ -37,6 +38,9 @@ def install() -> None:
     wrap_method(ParamWrapper, "update_layer", _add_adapter)
     wrap_method(ParamWrapper, "forward", _forward)
     wrap_method(ParamWrapper, "merge", _merge)
+    for layer in ParamWrapper, Linear, Embedding:
+        wrap_method(layer, "merge", _note_before_merge)
+        wrap_method(layer, "unmerge", _unmerge)
     wrap_method(peft.PeftModel, "__init__", _wrap_model)
     wrap_method(peft.peft_model, "get_peft_model_state_dict", _adapter_state)
     wrap_method(peft.peft_model, "set_peft_model_state_dict", _load_adapter_state)
@@ -51,16 +55,20 @@ def _inject(stock: Any, tuner: Any, model: Any, adapter_name: str, *arguments: A
             raise ValueError(_FROZEN)
         if isinstance(module, QuantizedExperts) and any(is_target(f"{path}.{name}", targets) for name in STACKS):
             raise ValueError(f"PEFT cannot adapt {path}, a QuantizedExperts: use moefuse.lora.add_adapters")
-    return stock(tuner, model, adapter_name, *arguments, **options)
+    if not has_base(model) and not any(runs_on_moefuse(each) or isinstance(each, Router) for each in model.modules()):
+        return stock(tuner, model, adapter_name, *arguments, **options)
+    read_base(model)
+    note_changes(model, _peft.adapter_modules(model))
+    result = stock(tuner, model, adapter_name, *arguments, **options)
+    if not isinstance(getattr(tuner.peft_config[adapter_name], "init_lora_weights", True), bool):
+        take_as_base(model, _peft.adapter_modules(model))  # PiSSA and its like change the base again at each load.
+    return result
 
 
 def _add_adapter(stock: Any, wrapper: Any, adapter_name: str, *arguments: Any, **options: Any) -> None:
     stock(wrapper, adapter_name, *arguments, **options)
     if wraps_experts(wrapper) and runs_on_moefuse(experts := wrapper.get_base_layer()):
         make_equal([wrapper.lora_A[adapter_name].weight, wrapper.lora_B[adapter_name].weight], experts)
-        weights = wrapper.get_param()
-        if type(weights) is torch.nn.Parameter and not hasattr(weights, "ds_shape") and not weights.is_inference():
-            vars(experts)[TRAINED] = vars(experts).get(TRAINED) or weights._version > 0
 
 
 def _forward(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
@@ -92,6 +100,21 @@ def _merge(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> None:
     stock(wrapper, *arguments, **options)
     if wraps_experts(wrapper) and runs_on_moefuse(experts := wrapper.get_base_layer()):
         vars(experts)[MERGED] = True
+
+
+def _note_before_merge(stock: Any, layer: Any, *arguments: Any, **options: Any) -> None:
+    base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    if has_base(base) and not layer.merged:
+        note_change(base, name, getattr(base, name))
+    stock(layer, *arguments, **options)
+
+
+def _unmerge(stock: Any, layer: Any) -> None:
+    """What it leaves of rounding errors is no change to save."""
+    was_merged = layer.merged
+    stock(layer)
+    if was_merged and has_base(layer.get_base_layer()):
+        take_as_base(layer.get_base_layer())
 
 
 def _factors(wrapper: Any, experts: Any, adapter: str) -> tuple[Tensor, Tensor]:
@@ -136,8 +159,10 @@ def _adapter_state(stock: Any, model: Any, state_dict: Any = None, *arguments: A
     if not _is_ours_to_save(model):
         return tensors
     state = model.state_dict() if state_dict is None else state_dict
-    changed = [PREFIX + name for name in _peft.changed_base_tensors(model.get_base_model())]
-    return tensors | {key: state[key] for key in changed if key in state}
+    state = {key.removeprefix(PREFIX): tensor for key, tensor in state.items()}
+    read_base(model)
+    changed = _peft.changed_base_tensors(model.get_base_model(), state)
+    return tensors | {PREFIX + key: state[key] for key in changed if key in state}
 
 
 def _load_adapter_state(stock: Any, model: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:

@@ -14,11 +14,12 @@ def register() -> None:
         raise ImportError("moefuse's backend needs Transformers: pip install 'transformers>=5.17'") from error
 
     # Imported this late because it loads PyTorch's compiler, which would slow down `import moefuse`.
-    from moefuse.integrations import _checkpoints, _families, _quantized
+    from moefuse.integrations import _base_model, _checkpoints, _families, _quantized
     from moefuse.integrations._backend import experts_forward, fp8_experts_forward
 
     ExpertsInterface.register("moefuse", experts_forward)
     ExpertsInterface.register("moefuse_fp8", fp8_experts_forward)
+    _base_model.install()
     _quantized.install()
     _checkpoints.install()  # Its `save_pretrained` calls that of `_quantized`.
     _families.install()

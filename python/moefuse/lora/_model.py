@@ -119,6 +119,9 @@ def _keeper_of(model: Module) -> tuple[Any, Module]:
     _require_peft()
     if hasattr(hosts[0], "save_pretrained"):
         register()
+        from moefuse.integrations._base_model import read_base
+
+        read_base(hosts[0])
     from moefuse.lora import _peft
 
     return _peft, hosts[0]

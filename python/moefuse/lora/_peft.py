@@ -12,11 +12,12 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor
 from torch.nn import Module
 
+from moefuse.lora._changes import changed_tensors, remember_changed
 from moefuse.lora._files import lora_options, unsupported_options
 from moefuse.lora._layout import Size, matches, plain_name
 from moefuse.lora._migration import accept_other_keys
 from moefuse.lora._projections import STACKS, projections_of, wraps_experts
-from moefuse.lora._state import base_of, changed_tensors, remember_changed, require_fit, require_whole
+from moefuse.lora._state import base_of, require_fit, require_whole
 
 
 def attach(model: Any, options: Mapping[str, Any]) -> None:
@@ -73,13 +74,15 @@ def adapter_tensors(model: Any) -> dict[str, Tensor]:
     return dict(peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=False))
 
 
-def changed_base_tensors(model: Module) -> list[str]:
-    """The names of what training moves, and PEFT would not save."""
-    holders = []
-    for module in model.modules():
-        if isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper)):
-            holders += [each for name, each in module.named_children() if name in module.adapter_layer_names]
-    return changed_tensors(model, holders)
+def changed_base_tensors(model: Module, state: Mapping[str, Tensor] | None = None) -> list[str]:
+    """The names of what has changed or is trained, and PEFT would not save."""
+    return changed_tensors(model, adapter_modules(model), state)
+
+
+def adapter_modules(model: Module) -> list[Module]:
+    """Those that hold PEFT's own tensors."""
+    layers = [module for module in model.modules() if isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper))]
+    return [each for layer in layers for name, each in layer.named_children() if name in layer.adapter_layer_names]
 
 
 @contextmanager

@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from moefuse.lora._adapters import Adapter, LoraExperts
+from moefuse.lora._changes import changed_tensors, note_changes, remember_changed
 from moefuse.lora._layout import PEFT_VERSION, Size, is_target, keys_of, options_for, pack_a, pack_b, size_in, unpack
 from moefuse.lora._plan import make_equal
 from moefuse.lora._projections import projections_of
-from moefuse.lora._state import base_of, changed_tensors, remember_changed, require_fit, require_whole
+from moefuse.lora._state import base_of, require_fit, require_whole
 
 
 def attach(model: Module, options: Mapping[str, Any]) -> None:
     """Adds the adapters of a `LoraConfig` with these options, and freezes everything else."""
+    note_changes(model)
     replacements = {}
     for path, module in model.named_modules():
         adapters = {

@@ -1,37 +1,12 @@
-"""What a file of adapters holds beside the factors, and the checks on its way into and out of a model."""
+"""What a file of adapters says of its base, and the checks on its way into and out of a model."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.batchnorm import _NormBase
 
 from moefuse.lora._files import USE_PEFT
-from moefuse.nn.router import Router
-
-# A module's attribute for the names of its tensors that differ from the base checkpoint's, though they may be frozen.
-_CHANGED = "_changed_with_adapters"
-
-#: A module of experts has these attributes once it has been trained without adapters, or has had some merged into it.
-TRAINED, MERGED = "_trained_in_full", "_has_merged_adapters"
-
-
-def changed_tensors(model: Module, adapters: Collection[Module]) -> list[str]:
-    """The names of all that training moves outside `adapters`: unfrozen parameters, biases that balance, statistics."""
-    own = {id(parameter) for module in adapters for parameter in module.parameters()}
-    names = [name for name, each in model.named_parameters() if each.requires_grad and id(each) not in own]
-    for path, module in model.named_modules(memo=set(adapters)):
-        moving = dict(module.named_buffers(recurse=False)) if isinstance(module, (Router, _NormBase)) else {}
-        names += [f"{path}.{name}".removeprefix(".") for name in (*moving, *vars(module).get(_CHANGED, ()))]
-    return list(dict.fromkeys(names))
-
-
-def remember_changed(model: Module, names: Iterable[str]) -> None:
-    """Every later file of the model's adapters then has these tensors too."""
-    for path, _, name in (each.rpartition(".") for each in names):
-        attributes = vars(model.get_submodule(path))
-        attributes[_CHANGED] = sorted({*attributes.get(_CHANGED, ()), name})
 
 
 def base_of(model: Module) -> dict[str, Any]:

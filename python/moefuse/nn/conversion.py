@@ -54,9 +54,10 @@ def quantize_experts(
             model.set_submodule(name, quantized)
     if stacks:
         # Imported this late because they need Transformers.
-        from moefuse.integrations import _quantized, transformers
+        from moefuse.integrations import _base_model, _quantized, transformers
 
         transformers.register()
+        _base_model.before_packing(model)
         for module in filter(is_stock_experts, model.modules()):
             pack_weights(module, **options)
         _quantized.adopt(model, options)
