@@ -1,7 +1,8 @@
 """Proves each way of building moefuse, on the last commit of this checkout.
 
 Every route gets a fresh clone and a fresh environment in a temporary folder, and there runs the layer forward and
-backward, on every device, against the reference. An installed package also runs the README's three starts. The build options of docs/install.md apply.
+backward, on every device, against the reference. An installed package also runs the README's three starts.
+The build options of docs/install.md apply.
 """
 
 import argparse
