@@ -57,8 +57,7 @@ def _without_adapters(model: Any) -> AbstractContextManager[None]:
 def _read_checkpoint(model: Any) -> None:
     """Whatever cannot be read counts as held by no checkpoint."""
     try:
-        revision = model.config._commit_hash
-        config = cached_file(model.name_or_path, CONFIG_NAME, revision=revision, local_files_only=True)
+        config = cached_file(model.name_or_path, CONFIG_NAME, local_files_only=True)
     except OSError:
         return
     state = {key: tensor for key, tensor in model.state_dict(keep_vars=True).items() if has_values(tensor)}
