@@ -91,7 +91,8 @@ class Routes:
         return self.check_installed(self.environment("sdist", f"{sdist}[{EXTRAS}]"))
 
     def git(self) -> str:
-        return self.check_installed(self.environment("git", f"moefuse[{EXTRAS}] @ git+{self.clone('git').as_uri()}"))
+        url = self.clone("git").as_uri().replace("://", "://localhost")  # Older pips want a host after a name.
+        return self.check_installed(self.environment("git", f"moefuse[{EXTRAS}] @ git+{url}"))
 
     def jit_clone(self) -> str:
         return self.check_jit("clone", self.with_tools, "moefuse.jit.load()", self.clone("jit") / "python")
