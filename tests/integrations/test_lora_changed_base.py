@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from moefuse import lora, nn
+from moefuse import PackedWeights, lora, nn
+from moefuse.lora import _checksums
+from moefuse.lora._changes import take_as_base
 from moefuse.lora._checksums import Checksums
 from support_compare import assert_close
 from support_transformers import transformers
@@ -105,20 +108,124 @@ def test_tied_weights_are_saved_once_and_stay_tied(tmp_path):
     assert_same(load(tmp_path / "adapters"), model)
 
 
-@pytest.mark.parametrize("history", ["resized", "packed"])
-def test_a_base_that_no_longer_fits_its_checkpoint_is_saved_whole(history, tmp_path):
-    model = trained(load(), "experts")
-    model.resize_token_embeddings(24, mean_resizing=False) if history == "resized" else nn.quantize_experts(model, 8)
-    adapted(model).save_pretrained(tmp_path)
-    assert_same(load(tmp_path), model)
+def save(how, model, folder):
+    """Adapts the model, and saves it in one of the three ways."""
+    model = with_peft(model) if how == "peft" else adapted(model)
+    lora.save_adapters(model, folder) if how == "moefuse" else model.save_pretrained(folder)
+    return model
 
 
-@pytest.mark.parametrize("history", ["narrowed", "widened", "packed", "unmerged", "merged", "older"])
+def assert_loads_onto(base, folder, model):
+    assert_same(peft.PeftModel.from_pretrained(copy.deepcopy(base), folder), model)
+    lora.load_adapters(base, folder)
+    assert_same(base, model)
+
+
+def resized(model):
+    model.resize_token_embeddings(24, mean_resizing=False)
+    return model
+
+
+def packed(model):
+    nn.quantize_experts(model, 8)
+    return model
+
+
+savers = pytest.mark.parametrize("how", ["moefuse", "peft", "transformers"])
+
+
+@savers
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_resized_embeddings_are_saved(how, tmp_path):
+    model = save(how, resized(trained(load(), "experts")), tmp_path)
+    assert_loads_onto(resized(load()), tmp_path, model)
+    with pytest.raises(ValueError, match="must have shape"):
+        lora.load_adapters(load(), tmp_path)
+    if how == "transformers":
+        assert_same(load(tmp_path), model)
+
+
+def test_resized_embeddings_are_saved_where_peft_would_not(tmp_path):
+    (model := with_peft(resized(load()))).save_pretrained(tmp_path, save_embedding_layers=False)
+    assert_loads_onto(resized(load()), tmp_path, model)
+
+
+@savers
+def test_experts_that_were_trained_and_then_quantised_are_saved(how, tmp_path):
+    (base := packed(trained(load(), "experts"))).save_pretrained(tmp_path / "base")
+    model = save(how, base, folder := tmp_path / "adapters")
+    assert_same(load(folder), model)
+    for other in load(), packed(load()), (kept := load(tmp_path / "base")):
+        assert_loads_onto(other, folder, model)
+    assert sum(isinstance(each, PackedWeights) for each in kept.parameters()) == 2
+    (other := load(tmp_path / "base")).load_adapter(folder)
+    assert_same(other, model)
+
+
+@savers
+@pytest.mark.parametrize("prepare", [copy.deepcopy, packed])
+def test_a_model_from_a_configuration_does_not_pass_for_its_checkpoint(how, prepare, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(BASE)
+    base = prepare(transformers.AutoModelForCausalLM.from_config(config, experts_implementation="moefuse"))
+    model = save(how, copy.deepcopy(base), tmp_path)
+    assert_loads_onto(base, tmp_path, model)
+    if how == "transformers":
+        assert_same(load(tmp_path), model)
+    else:
+        assert not beside_factors(tmp_path)
+        assert not peft.PeftConfig.from_pretrained(tmp_path).base_model_name_or_path
+
+
+@savers
+def test_a_base_that_was_saved_and_reloaded_adds_nothing_to_the_file(how, tmp_path):
+    packed(resized(trained(load(), "experts"))).save_pretrained(tmp_path / "base")
+    model = save(how, load(tmp_path / "base"), tmp_path / "adapters")
+    assert not beside_factors(tmp_path / "adapters")
+    assert_same(load(tmp_path / "adapters"), model)
+
+
+def test_dequantised_experts_are_saved_only_once_trained(tmp_path):
+    packed(load()).save_pretrained(tmp_path / "base")
+    save("moefuse", load(tmp_path / "base").dequantize(), tmp_path / "same")
+    assert not beside_factors(tmp_path / "same")
+    model = save("moefuse", trained(load(tmp_path / "base").dequantize(), "experts"), tmp_path / "trained")
+    assert_loads_onto(load(tmp_path / "base"), tmp_path / "trained", model)
+
+
+def test_a_changed_weight_is_not_saved_with_adapters_merged_into_it(tmp_path):
+    (model := with_peft(trained(load(), "q_proj"))).merge_adapter()
+    with pytest.raises(ValueError, match="unmerge"):
+        lora.save_adapters(model, tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_change_under_a_wrapper_or_outside_the_given_state_dict_is_saved(tmp_path):
+    model = with_peft(trained(load(), "norm"))
+    layers = model.get_base_model().model.layers
+    layers[0] = checkpoint_wrapper(layers[0])
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if ".lora_" in k})
+    assert len(beside_factors(tmp_path)) == 3
+
+
+@savers
+def test_offloaded_weights_add_nothing_to_the_file(how, tmp_path):
+    places = {"model.embed_tokens": "disk", "lm_head": "disk"}
+    places |= dict.fromkeys(["model.layers", "model.norm", "model.rotary_emb"], "cpu")
+    model = save(how, base := load(device_map=places, offload_folder=tmp_path / "disk"), tmp_path / "first")
+    pytest.importorskip("accelerate.hooks").remove_hook_from_submodules(base)
+    model.save_pretrained(tmp_path / "second")
+    assert not beside_factors(tmp_path / "first") and not beside_factors(tmp_path / "second")
+
+
+@pytest.mark.parametrize("history", ["narrowed", "widened", "half", "packed", "unmerged", "merged", "older"])
 def test_what_changes_nothing_adds_nothing_to_the_file(history, tmp_path):
-    model = loaded_before_register() if history == "older" else load(dtype="bfloat16" if history == "widened" else None)
+    first = "bfloat16" if history in ("widened", "half") else None
+    model = loaded_before_register() if history == "older" else load(dtype=first)
+    if history == "half":  # Small values are rounded.
+        take_as_base(model.apply(lambda module: [each.data.mul_(1e-2) for each in module.parameters(False)]))
     if history == "packed":
         nn.quantize_experts(model, 8)
-    model = with_peft(model).to(torch.bfloat16 if history == "narrowed" else torch.float32)
+    model = with_peft(model).to({"narrowed": torch.bfloat16, "half": torch.float16}.get(history, torch.float32))
     if "merged" in history:
         model.merge_adapter()
     if history == "unmerged":
@@ -157,3 +264,12 @@ def test_checksums_see_one_bit_and_the_order_but_not_the_layout(size, dtype, dev
     for place in range(values.nbytes):
         (other := values.clone()).view(-1).view(torch.uint8)[place] ^= 128
         assert not known.match(other)
+
+
+@pytest.mark.parametrize("chunk", [5, 16, 100])
+def test_checksums_see_negated_columns_in_chunks_of_any_size(chunk, monkeypatch):
+    monkeypatch.setattr(_checksums, "_CHUNK", chunk)
+    known = Checksums.of(values := torch.randn(2, 4, 8))
+    assert known.match(values.mT.contiguous().mT)
+    for signs in 1 - 2 * torch.eye(8):
+        assert not known.match(values * signs)

@@ -1,6 +1,7 @@
 """Finds out what a Transformers model's checkpoint holds, before anything else can change the model."""
 
 import functools
+import itertools
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from moefuse.integrations._patching import wrap_method
 from moefuse.lora._changes import has_base, note_packing, remember_changed, take_as_base, take_tensor_as_base
 from moefuse.lora._checksums import has_values
 from moefuse.lora._projections import is_transformers_experts, projections_of
+from moefuse.lora._state import was_loaded
 from moefuse.lora._wrappers import unwrapped
 
 
@@ -26,7 +28,7 @@ def _finalize_loading(stock: Any, model: Any, *arguments: Any, **options: Any) -
     report = stock(model, *arguments, **options)
     if any(map(is_transformers_experts, model.modules())):
         take_as_base(model)
-        remember_changed(model, report.missing_keys & model.state_dict().keys())  # These got random values.
+        remember_changed(model, report.missing_and_mismatched() & model.state_dict().keys())  # These are random.
     return report
 
 
@@ -34,8 +36,7 @@ def read_base(model: Any) -> None:
     """Reads the checkpoint of a model that was loaded before `register()`, one stack at a time."""
     with unwrapped(model) as plain:
         for each in plain.modules():
-            # `from_config` gives a model the name of its configuration's checkpoint too, but no conversions.
-            if vars(each).get("_weight_conversions") is not None and not has_base(each):
+            if isinstance(each, PreTrainedModel) and was_loaded(each) and not has_base(each):
                 with _without_adapters(each):
                     _read_checkpoint(each)
 
@@ -60,7 +61,11 @@ def _read_checkpoint(model: Any) -> None:
         config = cached_file(model.name_or_path, CONFIG_NAME, local_files_only=True)
     except OSError:
         return
-    state = {key: tensor for key, tensor in model.state_dict(keep_vars=True).items() if has_values(tensor)}
-    for key, stored in stored_tensors(model, open_weights(Path(config).parent), state) if config else ():
+    if not config or not (readers := open_weights(Path(config).parent)):
+        return
+    state = model.state_dict(keep_vars=True)
+    seen = {key: tensor for key, tensor in state.items() if has_values(tensor)}
+    stored = ((key, tensor.to(seen[key])) for key, tensor in stored_tensors(model, readers, seen))
+    for key, tensor in itertools.chain(stored, (each for each in state.items() if each[0] not in seen)):
         path, _, name = key.rpartition(".")
-        take_tensor_as_base(model.get_submodule(path), name, stored.to(state[key]))
+        take_tensor_as_base(model.get_submodule(path), name, tensor)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from torch.nn import Parameter
 from transformers import PreTrainedModel
 from transformers.utils import is_accelerate_available
 
@@ -15,8 +16,9 @@ from moefuse.integrations._patching import wrap_method
 from moefuse.integrations._quantized import require_known_stacks
 from moefuse.lora import _files
 from moefuse.lora._adapters import LoraExperts
-from moefuse.lora._changes import MERGED, REBUILT, has_base, note_changes, remember_changed
+from moefuse.lora._changes import MERGED, REBUILT, as_floats, has_base, note_changes, remember_changed
 from moefuse.lora._projections import runs_on_moefuse, wraps_experts
+from moefuse.lora._state import require_whole
 from moefuse.lora._wrappers import innermost, unwrapped, without_inner_names
 
 
@@ -85,6 +87,7 @@ def _train(stock: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
     model = innermost(trainer.model)
     if trainer.args.save_strategy != "no":
         _require_savable(model)
+    _require_gathered(trainer, model)
     if has_base(model):  # Once they are sharded, the weights' values cannot tell that they were trained.
         with unwrapped(model):
             remember_changed(model, [name for name, each in model.named_parameters() if each.requires_grad])
@@ -100,6 +103,21 @@ def _require_savable(model: Any) -> None:
             f"Trainer would save {type(model).__name__} with safetensors, which cannot store packed experts. "
             "Give it the Transformers or PEFT model, or use save_strategy='no' and moefuse.lora.save_adapters"
         )
+
+
+def _require_gathered(trainer: Any, model: Any) -> None:
+    """Under ZeRO-3, `Trainer` gathers only those parameters of a `PeftModel` that train."""
+    plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    if getattr(plugin, "zero_stage", None) != 3 or not hasattr(model, "get_base_model") or not _has_adapters(model):
+        return
+    from moefuse.lora._peft import changed_base_tensors
+
+    for key, tensor in changed_base_tensors(model.get_base_model()).items():
+        if isinstance(tensor, Parameter) and not tensor.requires_grad:
+            raise ValueError(
+                f"{key} differs from the checkpoint's, and Trainer saves no frozen parameter under ZeRO-3: "
+                "unfreeze it, or save and reload the base model before adding adapters"
+            )
 
 
 def _require_visible_adapters(model: Any) -> None:
@@ -122,9 +140,9 @@ def _adapter_state(stock: Any, model: Any, adapter_name: Any = None, state_dict:
     state = model.state_dict() if state_dict is None else state_dict
     state = {without_inner_names(key): tensor for key, tensor in state.items()}
     with unwrapped(model):
-        return stock(model, adapter_name, state) | {
-            key: state[key] for key in changed_base_tensors(model, state) if key in state
-        }
+        changed = changed_base_tensors(model, state) if state else {}  # Ranks that do not write may get an empty one.
+        require_whole({key: tensor for key, tensor in changed.items() if key not in state})
+        return stock(model, adapter_name, state) | as_floats(changed)
 
 
 def _load_adapter(stock: Any, model: Any, *arguments: Any, **options: Any) -> Any:

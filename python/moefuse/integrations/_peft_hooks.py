@@ -14,7 +14,17 @@ from moefuse.integrations._base_model import read_base
 from moefuse.integrations._patching import wrap_method
 from moefuse.lora import _peft
 from moefuse.lora._adapters import LoraExperts
-from moefuse.lora._changes import MERGED, has_base, note_change, note_changes, remember_changed, take_as_base
+from moefuse.lora._changes import (
+    MERGED,
+    as_floats,
+    has_base,
+    make_room,
+    note_change,
+    note_changes,
+    remember_changed,
+    take_as_base,
+    take_tensor_as_base,
+)
 from moefuse.lora._files import PREFIX
 from moefuse.lora._layout import is_target, unpack
 from moefuse.lora._plan import make_equal, own_share
@@ -26,6 +36,8 @@ from moefuse.lora._projections import (
     takes_factors,
     wraps_experts,
 )
+from moefuse.lora._state import require_whole, was_loaded
+from moefuse.lora._wrappers import without_inner_names
 from moefuse.nn._packed_modules import unpack_weights
 from moefuse.nn.quantized import QuantizedExperts
 from moefuse.nn.router import Router
@@ -37,10 +49,10 @@ _FROZEN = "PEFT would freeze the model's LoraExperts: call get_peft_model first,
 def install() -> None:
     wrap_method(ParamWrapper, "update_layer", _add_adapter)
     wrap_method(ParamWrapper, "forward", _forward)
-    wrap_method(ParamWrapper, "merge", _merge)
     for layer in ParamWrapper, Linear, Embedding:
         wrap_method(layer, "merge", _note_before_merge)
         wrap_method(layer, "unmerge", _unmerge)
+    wrap_method(ParamWrapper, "merge", _merge)  # Its floats are there for `_note_before_merge`.
     wrap_method(peft.PeftModel, "__init__", _wrap_model)
     wrap_method(peft.peft_model, "get_peft_model_state_dict", _adapter_state)
     wrap_method(peft.peft_model, "set_peft_model_state_dict", _load_adapter_state)
@@ -59,8 +71,11 @@ def _inject(stock: Any, tuner: Any, model: Any, adapter_name: str, *arguments: A
         return stock(tuner, model, adapter_name, *arguments, **options)
     read_base(model)
     note_changes(model, _peft.adapter_modules(model))
+    config = tuner.peft_config[adapter_name]
+    if config.base_model_name_or_path == getattr(model, "name_or_path", "") and not was_loaded(model):
+        config.base_model_name_or_path = ""  # That checkpoint has other weights. PEFT would fill in a None.
     result = stock(tuner, model, adapter_name, *arguments, **options)
-    if not isinstance(getattr(tuner.peft_config[adapter_name], "init_lora_weights", True), bool):
+    if not isinstance(getattr(config, "init_lora_weights", True), bool):
         take_as_base(model, _peft.adapter_modules(model))  # PiSSA and its like change the base again at each load.
     return result
 
@@ -113,8 +128,9 @@ def _unmerge(stock: Any, layer: Any) -> None:
     """What it leaves of rounding errors is no change to save."""
     was_merged = layer.merged
     stock(layer)
-    if was_merged and has_base(layer.get_base_layer()):
-        take_as_base(layer.get_base_layer())
+    base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    if was_merged and has_base(base):
+        take_tensor_as_base(base, name, getattr(base, name))
 
 
 def _factors(wrapper: Any, experts: Any, adapter: str) -> tuple[Tensor, Tensor]:
@@ -156,19 +172,21 @@ def _wrap_model(
 def _adapter_state(stock: Any, model: Any, state_dict: Any = None, *arguments: Any, **options: Any) -> Any:
     """What a `PeftModel` saves. PEFT's own leaves out balancing biases, and parameters that were unfrozen."""
     tensors = stock(model, state_dict, *arguments, **options)
-    if not _is_ours_to_save(model):
+    if not _is_ours_to_save(model) or state_dict == {}:  # Ranks that do not write may get an empty one.
         return tensors
-    state = model.state_dict() if state_dict is None else state_dict
-    state = {key.removeprefix(PREFIX): tensor for key, tensor in state.items()}
     read_base(model)
+    state = model.state_dict() if state_dict is None else state_dict
+    state = {without_inner_names(key).removeprefix(PREFIX): tensor for key, tensor in state.items()}
     changed = _peft.changed_base_tensors(model.get_base_model(), state)
-    return tensors | {PREFIX + key: state[key] for key in changed if key in state}
+    require_whole(others := {PREFIX + key: each for key, each in changed.items() if PREFIX + key not in tensors})
+    return tensors | as_floats(others)
 
 
 def _load_adapter_state(stock: Any, model: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
     """The base model's tensors that a file brings go into the next file too."""
     if _is_ours_to_save(model):
         remember_changed(model, tensors.keys() & model.state_dict().keys())
+        tensors = make_room(model, tensors)
     return stock(model, tensors, *arguments, **options)
 
 

@@ -1,16 +1,20 @@
 """Keeps track of how a base model differs from its checkpoint, so that its adapters are saved with the difference.
 
 Each module has the checksums of its own tensors, which thus follow it through copies, wrappers and adapters.
+Nothing here talks to other ranks, so one rank may save alone.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.batchnorm import _NormBase
 
 from moefuse.formats import PackedWeights
-from moefuse.lora._checksums import Checksums, has_values
+from moefuse.lora._checksums import Checksums, has_values, shape_of
+from moefuse.lora._wrappers import without_inner_names
+from moefuse.nn._packed_modules import unpack_weights
 from moefuse.nn.router import Router
 
 # A module's attributes for the checksums of its tensors, and for the names of those that have changed.
@@ -25,10 +29,10 @@ MERGED = "_has_merged_adapters"
 
 def take_as_base(model: Module, adapters: Collection[Module] = ()) -> None:
     """Later changes are those against the values that the model has now."""
-    for _, module, name, tensor in _tensors(model, adapters):
+    for module in model.modules():
         vars(module).setdefault(_KNOWN, {})
-        if has_values(tensor):
-            take_tensor_as_base(module, name, tensor)
+    for _, module, name, tensor in _tensors(model, adapters, with_tied=True):
+        take_tensor_as_base(module, name, tensor)
 
 
 def take_tensor_as_base(module: Module, name: str, values: Tensor) -> None:
@@ -40,34 +44,38 @@ def has_base(model: Module) -> bool:
 
 
 def note_changes(model: Module, adapters: Collection[Module] = (), state: Mapping[str, Tensor] | None = None) -> None:
-    """Remembers what has changed outside `adapters`. Of a sharded model, `state` has the whole tensors."""
-    merged = {id(each) for layer in model.modules() if getattr(layer, "merged", False) for each in layer.parameters()}
-    new = {module for module in model.modules() if _KNOWN not in vars(module)} if has_base(model) else set()
-    for key, module, name, own in _tensors(model, adapters):
-        vars(module).setdefault(_KNOWN, {})
-        tensor = own if has_values(own) else (state or {}).get(key, own)
-        if module in new and has_values(tensor):
-            remember_changed(module, [name])
-        if id(own) not in merged:
-            note_change(module, name, tensor)
-
-
-def note_change(module: Module, name: str, values: Tensor) -> None:
-    if not has_values(values):
+    """Remembers what has changed outside `adapters`. Of a sharded model, `state` may have the whole tensors."""
+    if not has_base(model):
+        take_as_base(model, adapters)
+        vars(model)[REBUILT] = True
         return
+    merged = _merged(model)
+    for key, module, name, own in _tensors(model, adapters):
+        if id(own) not in merged:
+            note_change(module, name, own, (state or {}).get(key))
+
+
+def note_change(module: Module, name: str, own: Tensor, gathered: Tensor | None = None) -> None:
+    """Values that were packed, sharded or offloaded count as the base's when they are first seen."""
     known = vars(module).get(_KNOWN, {}).get(name)
-    if known is None or known.shape != values.shape:
+    values = own if has_values(own) or gathered is None or not gathered.numel() else gathered
+    if known is None and not has_values(values):  # Another library has quantised it.
+        return
+    if known is None or len({known.shape, shape_of(own)} - {None}) > 1:
         vars(module)[REBUILT] = True
-        take_tensor_as_base(module, name, values)
-    elif name not in vars(module).get(_CHANGED, ()) and not known.match(values):
         remember_changed(module, [name])
+    elif has_values(values) and name not in vars(module).get(_CHANGED, ()):
+        if not known.sums:
+            take_tensor_as_base(module, name, values)
+        elif not known.match(values):
+            remember_changed(module, [name])
 
 
 def note_packing(experts: Module, stacks: Collection[str]) -> None:
-    """Stacks that were trained and then packed cannot be loaded over the floats of their checkpoint."""
+    """Notes whether the stacks were trained, while that shows. Their rounding is no change."""
     note_changes(experts)
-    if not set(stacks).isdisjoint(vars(experts).get(_CHANGED, ())):
-        vars(experts)[REBUILT] = True
+    for name in stacks:
+        take_tensor_as_base(experts, name, getattr(experts, name).to("meta"))
 
 
 def remember_changed(model: Module, names: Iterable[str]) -> None:
@@ -79,23 +87,52 @@ def remember_changed(model: Module, names: Iterable[str]) -> None:
 
 def changed_tensors(
     model: Module, adapters: Collection[Module], state: Mapping[str, Tensor] | None = None
-) -> list[str]:
-    """The names of all outside `adapters` that has changed or that training moves, such as biases that balance."""
+) -> dict[str, Tensor]:
+    """All outside `adapters` that has changed or that training moves, such as biases that balance.
+
+    The values are those of `state`, where it has them.
+    """
+    state = {without_inner_names(key): tensor for key, tensor in (state or {}).items()}
     note_changes(model, adapters, state)
-    return [
-        key
-        for key, module, name, tensor in _tensors(model, adapters)
-        if tensor.requires_grad
-        or (isinstance(module, (Router, _NormBase)) and name in module._buffers)
-        or (name in vars(module).get(_CHANGED, ()) and not isinstance(tensor, PackedWeights))
-    ]
+    merged, changed = _merged(model), {}
+    for key, module, name, own in _tensors(model, adapters):
+        moves = own.requires_grad or (isinstance(module, (Router, _NormBase)) and name in module._buffers)
+        if moves or name in vars(module).get(_CHANGED, ()):
+            if id(own) in merged and own.dim() > 1:
+                raise ValueError(f"{key} has changed, and would be saved with adapters merged in: unmerge them first")
+            changed[key] = state.get(key, own)
+    return changed
 
 
-def _tensors(model: Module, adapters: Collection[Module]) -> Iterator[tuple[str, Module, str, Tensor]]:
-    """The key, module, name and value of each tensor in the state dict. Tied ones come once."""
+def as_floats(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Stacks that were trained and then packed are stored as the floats they stand for, which any loader can read."""
+    return {key: each.dequantize().cpu() if isinstance(each, PackedWeights) else each for key, each in tensors.items()}
+
+
+def make_room(model: Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What is left to load of a file. A packed stack stays if it has the file's values, and else becomes floats."""
+    left = dict(stored)
+    for key, module, _, own in list(_tensors(model, ())):
+        if key in stored and isinstance(own, PackedWeights):
+            if torch.equal(own.dequantize(stored[key].dtype), stored[key].to(own.device)):
+                del left[key]
+            else:
+                unpack_weights(module, trainable=False)
+    return left
+
+
+def _merged(model: Module) -> set[int]:
+    return {id(each) for layer in model.modules() if getattr(layer, "merged", False) for each in layer.parameters()}
+
+
+def _tensors(
+    model: Module, adapters: Collection[Module], with_tied: bool = False
+) -> Iterator[tuple[str, Module, str, Tensor]]:
+    """The key, module, name and value of each tensor in the state dict. Tied ones come once, unless `with_tied`."""
     seen = set()
     for path, module in model.named_modules(memo=set(adapters)):
+        absent = {"_flat_param", *module._non_persistent_buffers_set}  # The first FSDP adds that parameter.
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and name not in module._non_persistent_buffers_set and id(tensor) not in seen:
+            if tensor is not None and name not in absent and (with_tied or id(tensor) not in seen):
                 seen.add(id(tensor))
-                yield f"{path}.{name}".removeprefix("."), module, name, tensor
+                yield without_inner_names(f"{path}.{name}".removeprefix(".")), module, name, tensor

@@ -12,7 +12,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor
 from torch.nn import Module
 
-from moefuse.lora._changes import changed_tensors, remember_changed
+from moefuse.lora._changes import as_floats, changed_tensors, make_room, remember_changed
 from moefuse.lora._files import lora_options, unsupported_options
 from moefuse.lora._layout import Size, matches, plain_name
 from moefuse.lora._migration import accept_other_keys
@@ -52,17 +52,17 @@ def contents(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not adapted_stacks(model, name):
         raise ValueError("model has no adapters on its experts")
     state = model.state_dict(keep_vars=True)
-    others = {key: state[key] for key in changed_base_tensors(model)}
+    others = changed_base_tensors(model, state)
     require_whole(others | {key: tensor for key, tensor in state.items() if ".lora_" in key})
     config = model.peft_config[name].to_dict() | base_of(model) | {"inference_mode": True}
-    return config, peft.get_peft_model_state_dict(model, adapter_name=name) | others
+    return config, peft.get_peft_model_state_dict(model, adapter_name=name) | as_floats(others)
 
 
 def fill(model: Any, stored: Mapping[str, Tensor]) -> None:
     """Copies a file's tensors into the model: all of them, or none."""
     adapters = adapter_tensors(model)
     require_fit(stored, adapters, model.state_dict(keep_vars=True))
-    peft.set_peft_model_state_dict(model, dict(stored), active_adapter(model))
+    peft.set_peft_model_state_dict(model, make_room(model, stored), active_adapter(model))
     remember_changed(model, [key for key in stored if key not in adapters])
 
 
@@ -74,9 +74,10 @@ def adapter_tensors(model: Any) -> dict[str, Tensor]:
     return dict(peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=False))
 
 
-def changed_base_tensors(model: Module, state: Mapping[str, Tensor] | None = None) -> list[str]:
-    """The names of what has changed or is trained, and PEFT would not save."""
-    return changed_tensors(model, adapter_modules(model), state)
+def changed_base_tensors(model: Module, state: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """What has changed or is trained, and PEFT would not save."""
+    changed = changed_tensors(model, adapter_modules(model), state)
+    return {key: each for key, each in changed.items() if ".original_module." not in key}  # PEFT saves its own copy.
 
 
 def adapter_modules(model: Module) -> list[Module]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from moefuse.lora._adapters import Adapter, LoraExperts
-from moefuse.lora._changes import changed_tensors, note_changes, remember_changed
+from moefuse.lora._changes import as_floats, changed_tensors, note_changes, remember_changed
 from moefuse.lora._layout import PEFT_VERSION, Size, is_target, keys_of, options_for, pack_a, pack_b, size_in, unpack
 from moefuse.lora._plan import make_equal
 from moefuse.lora._projections import projections_of
@@ -40,12 +40,11 @@ def contents(model: Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The configuration and the tensors of the model's file."""
     if not (adapters := _adapters(model)):
         raise ValueError("model has no adapters on its experts")
-    state = model.state_dict(keep_vars=True)
-    others = {name: state[name] for name in changed_tensors(model, [adapter for adapter, _ in adapters.values()])}
+    others = changed_tensors(model, [each for each, _ in adapters.values()], model.state_dict(keep_vars=True))
     require_whole(others)
     sizes = {name: Size(adapter.rank, adapter.alpha) for name, (adapter, _) in adapters.items()}
     config = {"peft_type": "LORA", "peft_version": PEFT_VERSION} | base_of(model) | options_for(sizes)
-    return config, adapter_tensors(model) | others
+    return config, adapter_tensors(model) | as_floats(others)
 
 
 @torch.no_grad()

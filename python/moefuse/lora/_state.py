@@ -11,10 +11,16 @@ from moefuse.lora._files import USE_PEFT
 
 def base_of(model: Module) -> dict[str, Any]:
     """The options from which `AutoPeftModel` builds the base model."""
-    if not (name := getattr(model, "name_or_path", None)):
+    if not (name := getattr(model, "name_or_path", None)) or not was_loaded(model):
         return {"base_model_name_or_path": None}
     kind = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     return {"base_model_name_or_path": name, "auto_mapping": kind}
+
+
+def was_loaded(model: Module) -> bool:
+    """`from_config` gives a model the name of its configuration's checkpoint too, but no conversions."""
+    conversions = getattr(model, "_weight_conversions", None)
+    return getattr(getattr(model, "hf_quantizer", None), "conversions", conversions) is not None
 
 
 def require_whole(tensors: Mapping[str, Any]) -> None:
