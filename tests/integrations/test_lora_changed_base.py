@@ -254,6 +254,15 @@ def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):
     assert torch.equal(again[0].weight, model[0].weight)
 
 
+def test_moefuses_experts_that_were_changed_and_quantised_under_adapters_are_saved(tmp_path):
+    model = torch.nn.Sequential(nn.MoE(32, 32, 4, 2))
+    again = packed(copy.deepcopy(model))
+    adapted(model)[0].experts.base_layer.down_proj.data.mul_(2)
+    lora.save_adapters(packed(model), tmp_path)
+    lora.load_adapters(again, tmp_path)
+    assert torch.equal(again(x := torch.randn(5, 32)), model(x))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8])
 @pytest.mark.parametrize("size", [1, 7, 64])
 def test_checksums_see_one_bit_and_the_order_but_not_the_layout(size, dtype, device):
