@@ -6,13 +6,25 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.lora import ParamWrapper
+from peft.tuners.lora import Embedding, Linear, ParamWrapper
 from torch import Tensor
 
 from moefuse.integrations._backend import warn_once
+from moefuse.integrations._base_model import read_base
 from moefuse.integrations._patching import wrap_method
 from moefuse.lora import _peft
 from moefuse.lora._adapters import LoraExperts
+from moefuse.lora._changes import (
+    MERGED,
+    as_floats,
+    has_base,
+    make_room,
+    note_change,
+    note_changes,
+    remember_changed,
+    take_as_base,
+    take_tensor_as_base,
+)
 from moefuse.lora._files import PREFIX
 from moefuse.lora._layout import is_target, unpack
 from moefuse.lora._plan import make_equal, own_share
@@ -24,7 +36,8 @@ from moefuse.lora._projections import (
     takes_factors,
     wraps_experts,
 )
-from moefuse.lora._state import MERGED, TRAINED, remember_changed
+from moefuse.lora._state import require_whole, was_loaded
+from moefuse.lora._wrappers import without_inner_names
 from moefuse.nn._packed_modules import unpack_weights
 from moefuse.nn.quantized import QuantizedExperts
 from moefuse.nn.router import Router
@@ -36,7 +49,10 @@ _FROZEN = "PEFT would freeze the model's LoraExperts: call get_peft_model first,
 def install() -> None:
     wrap_method(ParamWrapper, "update_layer", _add_adapter)
     wrap_method(ParamWrapper, "forward", _forward)
-    wrap_method(ParamWrapper, "merge", _merge)
+    for layer in ParamWrapper, Linear, Embedding:
+        wrap_method(layer, "merge", _note_before_merge)
+        wrap_method(layer, "unmerge", _unmerge)
+    wrap_method(ParamWrapper, "merge", _merge)  # Its floats are there for `_note_before_merge`.
     wrap_method(peft.PeftModel, "__init__", _wrap_model)
     wrap_method(peft.peft_model, "get_peft_model_state_dict", _adapter_state)
     wrap_method(peft.peft_model, "set_peft_model_state_dict", _load_adapter_state)
@@ -51,16 +67,23 @@ def _inject(stock: Any, tuner: Any, model: Any, adapter_name: str, *arguments: A
             raise ValueError(_FROZEN)
         if isinstance(module, QuantizedExperts) and any(is_target(f"{path}.{name}", targets) for name in STACKS):
             raise ValueError(f"PEFT cannot adapt {path}, a QuantizedExperts: use moefuse.lora.add_adapters")
-    return stock(tuner, model, adapter_name, *arguments, **options)
+    if not has_base(model) and not any(runs_on_moefuse(each) or isinstance(each, Router) for each in model.modules()):
+        return stock(tuner, model, adapter_name, *arguments, **options)
+    read_base(model)
+    note_changes(model, _peft.adapter_modules(model))
+    config = tuner.peft_config[adapter_name]
+    if config.base_model_name_or_path == getattr(model, "name_or_path", "") and not was_loaded(model):
+        config.base_model_name_or_path = ""  # That checkpoint has other weights. PEFT would fill in a None.
+    result = stock(tuner, model, adapter_name, *arguments, **options)
+    if not isinstance(getattr(config, "init_lora_weights", True), bool):
+        take_as_base(model, _peft.adapter_modules(model))  # PiSSA and its like change the base again at each load.
+    return result
 
 
 def _add_adapter(stock: Any, wrapper: Any, adapter_name: str, *arguments: Any, **options: Any) -> None:
     stock(wrapper, adapter_name, *arguments, **options)
     if wraps_experts(wrapper) and runs_on_moefuse(experts := wrapper.get_base_layer()):
         make_equal([wrapper.lora_A[adapter_name].weight, wrapper.lora_B[adapter_name].weight], experts)
-        weights = wrapper.get_param()
-        if type(weights) is torch.nn.Parameter and not hasattr(weights, "ds_shape") and not weights.is_inference():
-            vars(experts)[TRAINED] = vars(experts).get(TRAINED) or weights._version > 0
 
 
 def _forward(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
@@ -92,6 +115,22 @@ def _merge(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> None:
     stock(wrapper, *arguments, **options)
     if wraps_experts(wrapper) and runs_on_moefuse(experts := wrapper.get_base_layer()):
         vars(experts)[MERGED] = True
+
+
+def _note_before_merge(stock: Any, layer: Any, *arguments: Any, **options: Any) -> None:
+    base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    if has_base(base) and not layer.merged:
+        note_change(base, name, getattr(base, name))
+    stock(layer, *arguments, **options)
+
+
+def _unmerge(stock: Any, layer: Any) -> None:
+    """What it leaves of rounding errors is no change to save."""
+    was_merged = layer.merged
+    stock(layer)
+    base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    if was_merged and has_base(base):
+        take_tensor_as_base(base, name, getattr(base, name))
 
 
 def _factors(wrapper: Any, experts: Any, adapter: str) -> tuple[Tensor, Tensor]:
@@ -133,17 +172,21 @@ def _wrap_model(
 def _adapter_state(stock: Any, model: Any, state_dict: Any = None, *arguments: Any, **options: Any) -> Any:
     """What a `PeftModel` saves. PEFT's own leaves out balancing biases, and parameters that were unfrozen."""
     tensors = stock(model, state_dict, *arguments, **options)
-    if not _is_ours_to_save(model):
+    if not _is_ours_to_save(model) or state_dict == {}:  # Ranks that do not write may get an empty one.
         return tensors
+    read_base(model)
     state = model.state_dict() if state_dict is None else state_dict
-    changed = [PREFIX + name for name in _peft.changed_base_tensors(model.get_base_model())]
-    return tensors | {key: state[key] for key in changed if key in state}
+    state = {without_inner_names(key).removeprefix(PREFIX): tensor for key, tensor in state.items()}
+    changed = _peft.changed_base_tensors(model.get_base_model(), state)
+    require_whole(others := {PREFIX + key: each for key, each in changed.items() if PREFIX + key not in tensors})
+    return tensors | as_floats(others)
 
 
 def _load_adapter_state(stock: Any, model: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
     """The base model's tensors that a file brings go into the next file too."""
     if _is_ours_to_save(model):
         remember_changed(model, tensors.keys() & model.state_dict().keys())
+        tensors = make_room(model, tensors)
     return stock(model, tensors, *arguments, **options)
 
 

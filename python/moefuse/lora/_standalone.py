@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from moefuse.lora._adapters import Adapter, LoraExperts
+from moefuse.lora._changes import as_floats, changed_tensors, note_changes, remember_changed
 from moefuse.lora._layout import PEFT_VERSION, Size, is_target, keys_of, options_for, pack_a, pack_b, size_in, unpack
 from moefuse.lora._plan import make_equal
 from moefuse.lora._projections import projections_of
-from moefuse.lora._state import base_of, changed_tensors, remember_changed, require_fit, require_whole
+from moefuse.lora._state import base_of, require_fit, require_whole
 
 
 def attach(model: Module, options: Mapping[str, Any]) -> None:
     """Adds the adapters of a `LoraConfig` with these options, and freezes everything else."""
+    note_changes(model)
     replacements = {}
     for path, module in model.named_modules():
         adapters = {
@@ -38,12 +40,11 @@ def contents(model: Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The configuration and the tensors of the model's file."""
     if not (adapters := _adapters(model)):
         raise ValueError("model has no adapters on its experts")
-    state = model.state_dict(keep_vars=True)
-    others = {name: state[name] for name in changed_tensors(model, [adapter for adapter, _ in adapters.values()])}
+    others = changed_tensors(model, [each for each, _ in adapters.values()], model.state_dict(keep_vars=True))
     require_whole(others)
     sizes = {name: Size(adapter.rank, adapter.alpha) for name, (adapter, _) in adapters.items()}
     config = {"peft_type": "LORA", "peft_version": PEFT_VERSION} | base_of(model) | options_for(sizes)
-    return config, adapter_tensors(model) | others
+    return config, adapter_tensors(model) | as_floats(others)
 
 
 @torch.no_grad()
