@@ -32,6 +32,13 @@ __device__ __forceinline__ T settled(T value) {
   return value;
 }
 
+// threadIdx.x, read afresh, so that a loop which is short of registers keeps nothing that follows from it.
+__device__ __forceinline__ unsigned fresh_thread_index() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // The sum over each aligned run of kLanes lanes, in all of them.
 template <int kLanes = kWarp, class T>
 __device__ __forceinline__ T sum_lanes(T value) {
@@ -50,15 +57,34 @@ __device__ __forceinline__ int running_sum(int value) {
   return value;
 }
 
-// Whether `ends` rises from 0 and stays within `extent`.
-__device__ __forceinline__ bool well_formed(Indices ends, int groups, int extent) {
+// A branch around a load would make it wait for the one before, so lanes past the last group take that one again.
+template <int kBatch, class Index>
+__device__ __forceinline__ bool rises_within(const Index* ends, int groups, int extent) {
   bool good = true;
-#pragma unroll 4
-  for (int group = lane_index(); group < groups; group += kWarp) {
-    const int64_t begin = group > 0 ? ends[group - 1] : 0, end = ends[group];
-    good &= begin <= end & end <= extent;
+#pragma unroll 1
+  for (int first = 0; first < groups; first += kBatch * kWarp) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int group = min(first + i * kWarp + lane_index(), groups - 1);
+      const Index before = ends[max(group - 1, 0)], end = ends[group];
+      good &= (group > 0 ? before : 0) <= end & end <= extent;
+    }
   }
   return __all_sync(kAllLanes, good);
+}
+
+// Whether `ends` rises from 0 and stays within `extent`.
+__device__ __forceinline__ bool well_formed(Indices ends, int groups, int extent) {
+  return ends.wide ? rises_within<2>(static_cast<const int64_t*>(ends.data), groups, extent)
+                   : rises_within<4>(static_cast<const int32_t*>(ends.data), groups, extent);
+}
+
+// index[position], or the position itself if there is no index. It is one predicated load, which nothing waits for yet.
+__device__ __forceinline__ int indexed(const int32_t* index, int position) {
+  asm volatile("{ .reg .pred p; setp.ne.b64 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+               : "+r"(position)
+               : "l"(index), "l"(index + position));
+  return position;
 }
 
 }  // namespace moefuse::cuda

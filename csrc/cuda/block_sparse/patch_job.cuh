@@ -43,7 +43,7 @@ __device__ __forceinline__ int list_pieces(const PatchJob& job, PatchLists& list
   if (threadIdx.x < Patch::kChunks) lists.chunks[threadIdx.x] = patch.chunks[threadIdx.x];
   const int64_t index = int64_t{patch.first} + ordinal;
   const bool exists = ordinal < min(patch.count, Patch::capacity(size)) && within(index, int64_t{job.grad.plan.blocks});
-  Piece piece = exists ? job.grad.plan.patches.members[index] : Piece{-1};
+  Piece piece = exists ? job.grad.plan.patches.members[index] : Piece{-1, 0, 0};
   const bool open = within(piece.block, job.grad.plan.blocks) && (!job.gate || job.gate[piece.block] != 0);
   const auto inside = [&](int start) { return min(start, Patch::kChunks * Patch::kChunk - 1) & -size; };
   piece.row = inside(piece.row) + threadIdx.x / across % across * kSide;

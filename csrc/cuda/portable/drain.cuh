@@ -70,7 +70,8 @@ class Drain {
   __device__ int offset() const { return unsigned(thread_) % kSlabLanes * kPack; }
 
   __device__ Visit visit_of(int pass) const {
-    Visit visit = transposed_ ? Visit{slice() + offset(), line_of(pass), 0} : Visit{line_of(pass), slice(), offset()};
+    Visit visit =
+        transposed_ ? Visit{slice() + offset(), line_of(pass), 0, true} : Visit{line_of(pass), slice(), offset(), true};
     visit.owned = within(visit.rows - (tile_.row_begin - tile_.row0), tile_.row_end - tile_.row_begin) &
                   (visit.columns < tile_.slabs * kSlab);
     return visit;

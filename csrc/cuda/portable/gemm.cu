@@ -6,7 +6,7 @@ namespace moefuse::cuda::portable {
 namespace {
 
 constexpr int kLowRows = 32;
-constexpr int kGroupsPerTile = 128;
+constexpr int kManyGroups = 256;
 
 // Strides count bytes. A line's address is one product of 32 by 32 bits.
 bool can_copy(const void* data, int64_t line_stride, int64_t other_strides = 0) {
@@ -39,11 +39,10 @@ Launch prepare(const Context& context, const AnyProduct& product, const Epilogue
   const int multiprocessors = context.gpu().multiprocessors;
   Tiling tiling(product, choose_rows(product, highest, multiprocessors), kTileColumns / kSlab);
   tiling.align_start = product.split == Split::kRows && !lies_along_depth(product.a);
-  // With a CTA to each tile the hardware balances them. But a CTA looks at every group, so many groups need more tiles
-  // to be worth its while.
-  const int64_t tiles = tiling.most_tiles(product), full_gpu = std::min<int64_t>(tiles, 8 * multiprocessors);
-  const int each = std::clamp(product.groups / kGroupsPerTile, 1, kMostTiles);
-  const int64_t ctas = std::max(ceil_div(tiles, each), full_gpu);
+  // The hardware balances the CTAs, the better the more there are. But each must first look at every group.
+  const int64_t tiles = tiling.most_tiles(product);
+  const int64_t balanced = multiprocessors * (product.groups > kManyGroups ? 8 : 32);
+  const int64_t ctas = std::max(ceil_div(tiles, int64_t{kMostTiles}), std::min(tiles, balanced));
   const bool wide = std::visit([](auto each) { return kTakesSums<decltype(each)>; }, epilogue);
   return {tiling, {dim3(ctas), kThreads, kSharedBytes}, wide, is_transposed(epilogue)};
 }

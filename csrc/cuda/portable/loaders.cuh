@@ -177,7 +177,8 @@ struct PlaceInLine {
 
 // The row of A that a tile's line shows, or -1.
 __device__ __forceinline__ int source_row(const Tile& tile, Gather gather, int line) {
-  return tile.has_rows_from(line) ? gathered(gather, tile.row0 + line) : -1;
+  const int row = indexed(gather.index, min(tile.row0 + line, tile.row_end - 1));
+  return tile.has_rows_from(line) & within(row, gather.index ? gather.size : INT_MAX) ? row : -1;
 }
 
 }  // namespace moefuse::cuda::portable

@@ -67,12 +67,6 @@ bool lies_in_chunks(const Operand& operand) {
   return operand.depth_stride == 1 && aligned_rows(operand.data, operand.outer_stride | operand.group_stride);
 }
 
-// A lane's 32 weights may have two scales, if those are in one word.
-bool has_simple_scales(const PackedMatrices& w) {
-  const int least_shift = w.bits == 4 && w.scale_type.bytes == 4 ? 5 : 4;
-  return w.has_scales_in_words() && w.column_shift() >= least_shift;
-}
-
 }  // namespace
 }  // namespace thin
 
@@ -83,9 +77,8 @@ bool can_load(const PackedProduct& packed, const AnyEpilogue& epilogue) {
     if (depth > 0 && (depth % 8 != 0 || !lies_in_chunks(a) || !lies_in_chunks(b))) return false;
   }
   return !backward && !in_order &&
-         (std::holds_alternative<Store>(epilogue) || std::holds_alternative<Activate>(epilogue)) && w.groups > 0 &&
-         w.rows > 0 && w.columns > 0 && int64_t{w.rows} * w.line_bytes >> 31 == 0 && w.line_bytes % kLaneBytes == 0 &&
-         has_simple_scales(w) && lies_in_chunks(product.a);
+         (std::holds_alternative<Store>(epilogue) || std::holds_alternative<Activate>(epilogue)) &&
+         w.comes_in_chunks() && lies_in_chunks(product.a);
 }
 
 void multiply(Context& context, const PackedProduct& packed, const AnyEpilogue& any) {
