@@ -29,8 +29,10 @@ std::vector<Gpu> describe_gpus() {
   for (int device = 0; device < count; ++device) {
     const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
     const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
+    const double transfers_per_second = 2e3 * attribute(cudaDevAttrMemoryClockRate, device);
     gpus.push_back({attribute(cudaDevAttrMultiProcessorCount, device), 10 * major + minor,
-                    attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)});
+                    attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+                    transfers_per_second * attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8});
   }
   return gpus;
 }

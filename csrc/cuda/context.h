@@ -15,6 +15,7 @@ struct Gpu {
   int multiprocessors;
   int capability;    // 90 for 9.0
   int shared_bytes;  // the most that a CTA may have; a multiprocessor has 1 KB more, and each CTA costs that much extra
+  double memory_bytes_per_second;
 
   // Whether it is a Hopper GPU, and this build has code for those.
   bool is_tuned() const {

@@ -1,6 +1,6 @@
 // Packed weights to floats. A warp takes one row, and a lane V neighbouring weights at a time.
+#include "cuda/decoders.cuh"
 #include "cuda/steps.h"
-#include "cuda/warp.cuh"
 
 namespace moefuse::cuda {
 namespace {
@@ -12,6 +12,28 @@ template <int kBytes>
 using Word =
     std::conditional_t<kBytes == 8, uint64_t,
                        std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>;
+
+// `book` is the codebook, in shared memory.
+template <class T, int kBits, int V, class Codes>
+__device__ __forceinline__ Pack<T, V> weights_of(const PackedMatrices& w, const float* book, Codes codes, float zero,
+                                                 float scale) {
+  if constexpr (kBits == 8 && V == 8 && sizeof(T) == 2) {
+    const auto run = [&](auto decoder) {
+      const uint2 words = bit_cast<uint2>(codes);
+      decoder.set(w.codebook, zero, scale);
+      return bit_cast<Pack<T, V>>(decoder(&words.x));
+    };
+    return w.element == Element::kE4m3 ? run(ByteDecoder<T, Element::kE4m3>{}) : run(ByteDecoder<T, Element::kInt8>{});
+  } else {
+    float values[V];
+#pragma unroll
+    for (int j = 0; j < V; ++j) {
+      const uint32_t code = codes >> j * kBits & (1 << kBits) - 1;
+      values[j] = ((kBits == 4 ? book[code] : w.value_of(code, book)) - zero) * scale;
+    }
+    return Pack<T, V>::round(values);
+  }
+}
 
 template <class T, int kBits, int V>
 __global__ __launch_bounds__(kWarps* kWarp) void decode_rows(const __grid_constant__ Decode decode, int column_shift) {
@@ -39,14 +61,8 @@ __global__ __launch_bounds__(kWarps* kWarp) void decode_rows(const __grid_consta
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      float values[V];
-#pragma unroll
-      for (int j = 0; j < V; ++j) {
-        const uint32_t code = codes[i] >> j * kBits & (1 << kBits) - 1;
-        values[j] = ((kBits == 4 ? book[code] : w.value_of(code, book)) - zeros[i]) * scales[i];
-      }
       if (const int column = first + i * kWarp * V; column < w.columns)
-        store(decode.out.data, start + column, Pack<T, V>::round(values));
+        store(decode.out.data, start + column, weights_of<T, kBits, V>(w, book, codes[i], zeros[i], scales[i]));
     }
   }
 }

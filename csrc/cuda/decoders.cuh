@@ -63,22 +63,36 @@ class Mxfp4Decoder {
   }
 
   __device__ __forceinline__ uint4 operator()(const uint32_t* codes) const {
-    const uint32_t even = *codes & 0x0f0f0f0f, odd = *codes >> 4 & 0x0f0f0f0f;
-    const auto pair = [&](int byte) {
-      // The product holds two copies of each code: one for its sign, and one for the rest.
-      const uint32_t fields = permute(even, odd, 0x8480 + 0x0101 * byte) * 0x1040 & 0x81c081c0;
-      return times(times(fields, 0x7e807e80), scales_);
-    };
+    return decode(*codes, [&](uint32_t fields) { return times(times(fields, 0x7e807e80), scales_); });
+  }
+
+ protected:
+  template <class Scale>
+  static __device__ __forceinline__ uint4 decode(uint32_t codes, Scale scale) {
+    const uint32_t even = codes & 0x0f0f0f0f, odd = codes >> 4 & 0x0f0f0f0f;
+    // The product holds two copies of each code: one for its sign, and one for the rest.
+    const auto pair = [&](int byte) { return scale(permute(even, odd, 0x8480 + 0x0101 * byte) * 0x1040 & 0x81c081c0); };
     return {pair(0), pair(1), pair(2), pair(3)};
   }
 
- private:
   static __device__ __forceinline__ uint32_t times(uint32_t pair, uint32_t factors) {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(0x80008000));
     return pair;
   }
 
   uint32_t scales_;
+};
+
+// The same with one product instead of two, for scales up to 2, which leave room for the 2^126.
+class SmallMxfp4Decoder : public Mxfp4Decoder {
+ public:
+  static constexpr uint32_t kGreatestExponent = 128;
+
+  __device__ __forceinline__ void set(uint32_t exponent) { scales_ = (exponent + 126) * 0x00800080; }
+
+  __device__ __forceinline__ uint4 operator()(const uint32_t* codes) const {
+    return decode(*codes, [&](uint32_t fields) { return times(fields, scales_); });
+  }
 };
 
 template <class T, Element kElement>
@@ -115,8 +129,9 @@ class ByteDecoder {
 };
 
 // Calls `body` with the decoder from `w` to T.
+#pragma nv_exec_check_disable
 template <class T, class Body>
-__device__ __forceinline__ void with_decoder(const PackedMatrices& w, Body body) {
+__host__ __device__ __forceinline__ void with_decoder(const PackedMatrices& w, Body body) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     if (w.is_mxfp4) return body(Mxfp4Decoder{});
   }

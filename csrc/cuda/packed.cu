@@ -1,4 +1,6 @@
 // The kernels that decode packed weights as they multiply, and when each is the fastest way.
+#include <algorithm>
+
 #include "common/overrides.h"
 #include "cuda/launch.cuh"
 #include "cuda/portable/gemm.h"
@@ -11,7 +13,11 @@ enum Decoder { kScratch, kHopper, kThin };  // as `Overrides::decoder` numbers t
 
 // In rows for each expert. A kernel decodes a weight again for each tile of rows, which scratch does once.
 constexpr int kMostThinRows = 64, kMostThinRowsOnHopper = 8;
-constexpr int kMostHopperRows = 384;
+
+// Scratch takes memory's time, and the Hopper GEMM the multiprocessors'. This is 650 on an H100, and 450 on an H200.
+[[maybe_unused]] int most_hopper_rows(const Gpu& gpu) {
+  return 1.65e13 * gpu.multiprocessors / std::max(gpu.memory_bytes_per_second, 1e12);
+}
 
 }  // namespace
 
@@ -27,7 +33,7 @@ bool try_run(Context& context, const PackedProduct& packed, const AnyEpilogue& e
 // A library around a user's activation does without, since it is built while the user waits.
 #if defined(MOEFUSE_WITH_SM90) && !defined(MOEFUSE_ACTIVATION)
   on_hopper = context.gpu().is_tuned() && takes_whole_chunks(epilogue) && sm90::can_load(packed);
-  if (on_hopper && is_best(kHopper, kMostHopperRows) &&
+  if (on_hopper && is_best(kHopper, most_hopper_rows(context.gpu())) &&
       !(is_best(kThin, kMostThinRowsOnHopper) && portable::can_load(packed, epilogue))) {
     with_half_type(product.dtype, [&](auto type) { sm90::multiply<decltype(type)>(context, packed, epilogue); });
     return true;

@@ -82,6 +82,19 @@ struct PackedMatrices {
     return bytes % 4 == 0 && bytes >> 32 == 0;
   }
 
+  // For kernels whose lanes each take 16 bytes of a line: whether the one or two scales of those lie in one word.
+  bool comes_in_chunks() const {
+    return groups > 0 && rows > 0 && columns > 0 && line_bytes % 16 == 0 && int64_t{rows} * line_bytes >> 31 == 0 &&
+           has_scales_in_words() && column_shift() >= (bits == 4 && scale_type.bytes == 4 ? 5 : 4);
+  }
+
+  // The same matrices with the usual zero taken off the codebook, which spares a decoder the subtraction.
+  PackedMatrices centred() const {
+    PackedMatrices w = *this;
+    for (float& value : w.codebook.value) value -= usual_zero;
+    return w;
+  }
+
   // For kernels that do not divide: the shift from a row of a part, or a column, to its block; -1 if there is none.
   int row_shift() const { return shift_for(block_rows, part_rows); }
   int column_shift() const { return shift_for(block_columns, columns); }

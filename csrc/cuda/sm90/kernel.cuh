@@ -38,7 +38,8 @@ __device__ __forceinline__ void consume(Shared& shared, const Params& params, co
   TileQueue::Position position;
 
   for (;;) {
-    const Tile tile = shared.queue.pop(position);
+    Tile tile = shared.queue.pop(position);
+    if (Loop::kFeed == Feed::kPacked) tile.row_begin = tile.row0;  // It is so already, but this frees a register.
     loop.start(tile);
     // The steps of the previous tile's epilogue are spread among this tile's blocks, each in the shadow of one.
 #pragma unroll 1

@@ -31,6 +31,11 @@ __device__ __forceinline__ uint8_t* codes_in(Slab& slab, int bits) {
   return reinterpret_cast<uint8_t*>(&slab) + (sizeof(Slab) - bytes_of_codes(bits)) / 2;
 }
 
+// Where a pair of tiles shares B, its CTAs take turns to decode each half of it, and send each other the result.
+__device__ __forceinline__ bool decodes(const Tile& tile, int half, int block) {
+  return ((cluster_rank() + half + block) & tile.shares_b) == 0;
+}
+
 // Zeroes the slab outside depths [begin, end). Both operands need this, since the neighbouring group may hold NaN.
 template <Major kMajor>
 __device__ __forceinline__ void trim_slab(Slab& slab, int begin, int end) {
@@ -81,15 +86,17 @@ __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params)
       shared.empty[ring.slot()].wait(ring.empty_parity());
       if (elect_one()) {
         const int bits = params.code_bits;
-        landed.expect(a_slabs * sizeof(Slab) + tile.slabs * (packed ? bytes_of_codes(bits) : sizeof(Slab)));
+        const int coded =
+            decodes(tile, 0, block) * min(tile.slabs, 2) + decodes(tile, 1, block) * max(tile.slabs - 2, 0);
+        landed.expect(a_slabs * sizeof(Slab) + (packed ? coded * bytes_of_codes(bits) : tile.slabs * sizeof(Slab)));
 #pragma unroll
         for (int slab = 0; slab < kMaxSlabs; ++slab) {
-          if (slab >= tile.slabs || (shares && slab % kClusterSize != rank)) continue;
+          const bool is_peers = packed ? !decodes(tile, slab / 2, block) : shares && slab % kClusterSize != rank;
+          if (slab >= tile.slabs || is_peers) continue;
           if (packed) {
             const int input = kB == Major::kDepth ? depth : columns[slab],
                       output = kB == Major::kDepth ? columns[slab] : depth;
-            load_box<3>(codes_in(stage.b[slab], bits), params.b[0], {input / 8 * bits, output, tile.group}, landed,
-                        b_eviction, shares);
+            load_box<3>(codes_in(stage.b[slab], bits), params.b[0], {input / 8 * bits, output, tile.group}, landed);
           } else if (slab % 2 && up_is_apart) {  // With halves a tile starts with gates, and the slabs alternate.
             load_slab<kB>(stage.b[slab], params.b_up, columns[slab - 1], b_block, landed, shares, b_eviction);
           } else {

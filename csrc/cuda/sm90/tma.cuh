@@ -36,7 +36,19 @@ __device__ __forceinline__ void load_box(void* to, const CUtensorMap& map, int4 
 
 #undef MOEFUSE_TMA
 
-// Makes this thread's writes to shared memory visible to wgmma.
+// Arrives at the other CTA's `barrier`, and holds it until `bytes` from here on have been copied to the same place
+// there.
+__device__ __forceinline__ void send_to_peer(const void* from, int bytes, Barrier& barrier) {
+  const int peer = cluster_rank() ^ 1;
+  barrier.expect_at(peer, bytes);
+  if (bytes == 0) return;
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(peer_address(from, peer)), "r"(shared_address(from)), "r"(bytes), "r"(peer_address(&barrier, peer))
+               : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to wgmma and to TMA.
 __device__ __forceinline__ void fence_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace moefuse::cuda::sm90
