@@ -1,6 +1,7 @@
 """The layer's two kernels for up to 8 tokens and 64 slots, which a call without gradients takes on a GPU.
 
 A warp walks the depth in blocks of 128 through a ring of 3 to 8 stages, which runs on from one expert to the next.
+With packed weights it takes segments of 512 bytes instead.
 """
 
 import pytest
@@ -9,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
-from support import GATED, HALF_TYPES, LAYOUTS, UNGATED, Recorder, experts_case
+from support import GATED, HALF_TYPES, LAYOUTS, UNGATED, Recorder, check_forward, experts_case, on_packed
 from support_compare import assert_close, assert_identical
+from support_packed import FORMATS
 
 
 def check(case):
@@ -68,8 +70,48 @@ def test_the_plan_is_that_of_the_sort(cuda):
     assert torch.equal(few, sorted_)
 
 
-def test_it_takes_two_kernels(cuda):
-    case = experts_case(cuda, tokens=8, k=8, hidden=64, inner=32)
+@pytest.mark.memcheck
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "k", "experts", "hidden", "inner"), [(1, 4, 4, 2368, 320), (4, 2, 16, 64, 1088), (1, 11, 3, 9280, 64)]
+)
+def test_packed_weights(cuda, format, dtype, tokens, k, experts, hidden, inner):
+    case = experts_case(cuda, dtype, tokens=tokens, k=k, experts=experts, hidden=hidden, inner=inner, extras=True)
+    for form in case, case.but(interleaved=True):
+        check_forward(on_packed(form, FORMATS[format]))
+
+
+@pytest.mark.parametrize("activation", ["swiglu_oai", "gelu"])
+def test_packed_weights_with_skipped_slots(cuda, activation):
+    case = experts_case(cuda, tokens=3, k=2, experts=12, hidden=64, inner=32, extras=True, activation=activation)
+    ids = torch.tensor([[0, -1], [2**40, 12], [4, 4]], device=cuda)
+    case = on_packed(case.but(expert_ids=ids), FORMATS["nf4"])
+    check_forward(case)
+    poisoned = case.but(expert_weights=case["expert_weights"].masked_fill((ids < 0) | (ids > 11), torch.nan))
+    assert torch.equal(poisoned.forward(), case.forward())
+
+
+@pytest.mark.parametrize("power", [-60, 6, 7, 8, 40])
+def test_mxfp4_scales_of_any_size(cuda, power):
+    """Those up to 2 have a decoder of their own."""
+    case = experts_case(cuda, tokens=1, hidden=64, inner=1056)
+    check_forward(on_packed(case.but(down=case["down"] * 2.0**power), FORMATS["mxfp4"]))
+
+
+def test_a_scale_that_is_nan_stays_in_its_own_line(cuda):
+    case = on_packed(experts_case(cuda, tokens=2, k=1, experts=4, hidden=96, inner=96), FORMATS["mxfp4"])
+    case = case.but(expert_ids=torch.tensor([[0], [2]], device=cuda))
+    clean = case.forward()
+    for stack in case.operator.keywords.values():
+        stack.scale[1::2].view(torch.uint8).fill_(255)
+    assert torch.equal(case.forward(), clean)
+
+
+@pytest.mark.parametrize("format", [None, "mxfp4", "nvfp4", "nf4", "fp8_block", "int8", "int4_bf16_scales"])
+def test_it_takes_two_kernels(cuda, format):
+    case = experts_case(cuda, tokens=8, k=8, experts=128, hidden=128, inner=64)
+    case = on_packed(case, FORMATS[format]) if format else case
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         case.forward()
         torch.cuda.synchronize()

@@ -1,4 +1,5 @@
-// The two kernels. The second starts on its weights while the first ends, so that memory is not left idle.
+// The two kernels for 16-bit weights. The second starts on its weights while the first ends, so that memory is not left
+// idle.
 #include <algorithm>
 
 #include "cuda/few_tokens/strip.cuh"
@@ -87,7 +88,7 @@ void launch_strips(Context& context, void (*kernel)(FewTokens, int), const FewTo
 }  // namespace
 }  // namespace few_tokens
 
-void FewTokens::run(Context& context) const {
+void FewTokens::run_on_floats(Context& context) const {
   using namespace few_tokens;
   const int slots = sort.plan.slots(), most_batches = std::min(slots, sort.plan.experts);
   const int up_ctas = ceil_div(hidden.units / units_in_strip(hidden), kUpWarps), down_ctas = down.columns / kStrip;

@@ -7,7 +7,7 @@
 namespace moefuse::ops {
 
 // Whether those kernels have all that the layer asks for.
-bool has_few_tokens(const Layer& layer);
+bool has_few_tokens(const Layer& layer, bool in_order);
 
 void run_few_tokens(Device& device, const Layer& layer, const Sort& sort, const Combine& combine);
 
