@@ -158,6 +158,25 @@ def test_decoding_in_a_gemm(cuda, force, dtype, decoder, format):
     check_forward(case) if decoder == "thin" else case.check(floor=1.0)
 
 
+@pytest.mark.parametrize("slabs", [2, 4])
+def test_a_cluster_that_shares_its_decoding(cuda, force, slabs):
+    force(decoder=DECODERS["hopper"], slabs=slabs)
+    case = experts_case(cuda, sizes=[33 * slabs], k=1, hidden=576, inner=128, ranks={"gate_up": 8})
+    on_packed(case, FORMATS["mxfp4"]).check(train=["x"], floor=1.0)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8_block", "int8"])
+def test_few_tokens_on_packed_weights(cuda, dtype, format):
+    check_forward(on_packed(experts_case(cuda, dtype, tokens=2, experts=8, hidden=96, inner=32), FORMATS[format]))
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_thin_products(cuda, dtype):
+    case = experts_case(cuda, dtype, sizes=[3, 0, 390], hidden=24, inner=16, ranks={"gate_up": 24, "down": 8})
+    case.check(floor=1.0)
+
+
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 @pytest.mark.parametrize("weights", ["alike", "float32", "stored"])
 def test_fp8(cuda, force, dtype, weights):

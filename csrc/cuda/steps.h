@@ -7,6 +7,7 @@
 #include "common/finish.h"
 #include "common/formats/packed.h"
 #include "common/fp8.h"
+#include "common/low_rank.h"
 #include "common/output.h"
 #include "common/quantized.h"
 #include "common/quantizers.h"
@@ -23,6 +24,8 @@ void run(Context& context, const Fp8Product& product, const AnyEpilogue& epilogu
 void run(Context& context, const SummedProduct& product, const AnyEpilogue& epilogue);
 // Returns false unless a kernel takes it, and is faster than decoding to scratch.
 bool try_run(Context& context, const PackedProduct& product, const AnyEpilogue& epilogue);
+// Returns false for ranks and widths that are left to the GEMMs.
+bool try_run(Context& context, const LowRank& products);
 
 void run(Context& context, const CopyEnds& copy);
 void run(Context& context, const FillGaps& fill);

@@ -45,6 +45,22 @@ Device::Device(const Tensor& tensor) {
 #endif
 }
 
+#ifdef MOEFUSE_WITH_CUDA
+bool Device::try_run(const PackedProduct& product, const AnyEpilogue& epilogue) {
+  return context_ && cuda::try_run(*context_, product, epilogue);
+}
+
+bool Device::try_run(const LowRank& products) {
+  const size_t kept = scratch_.size();
+  const bool ran = context_ && cuda::try_run(*context_, products);
+  scratch_.erase(scratch_.begin() + kept, scratch_.end());  // Its partial sums would add to the layer's peak.
+  return ran;
+}
+#else
+bool Device::try_run(const PackedProduct&, const AnyEpilogue&) { return false; }
+bool Device::try_run(const LowRank&) { return false; }
+#endif
+
 void Device::warn_if_slow() const {
   if (const char* reason = context_->slow_path())
     warn_once("moefuse is using its slower portable kernel: " + std::string(reason));

@@ -39,12 +39,8 @@ class Device {
   }
 
   // For a product that only some GPU kernels take. Returns whether one did.
-  bool try_run([[maybe_unused]] const PackedProduct& product, [[maybe_unused]] const AnyEpilogue& epilogue) {
-#ifdef MOEFUSE_WITH_CUDA
-    if (context_) return cuda::try_run(*context_, product, epilogue);
-#endif
-    return false;
-  }
+  bool try_run(const PackedProduct& product, const AnyEpilogue& epilogue);
+  bool try_run(const LowRank& products);
 
   // A result wider than the operands is not rounded on its way, which is the other epilogue's job.
   void run(const Product& product, const Store& store) {

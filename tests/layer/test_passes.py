@@ -10,7 +10,7 @@ import torch
 
 import moefuse
 from moefuse._layer.arguments import LEAVES, Kept, Layer
-from support import Recorder, experts_case, grouped_case
+from support import Case, Recorder, experts_case, grouped_case, reordered, with_up_apart
 from support_compare import assert_close
 
 
@@ -139,3 +139,9 @@ def test_a_green_context_stays_current(cuda):
     got = case.forward()
     context.pop_context()
     assert torch.equal(got, want)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, reordered], ids=["by_rows", "by_columns"])
+@pytest.mark.parametrize("form", [Case.but, with_up_apart], ids=["joined", "apart"])
+def test_a_wide_wgrad_sorts_its_tokens_in_halves(cuda, layout, form):
+    form(experts_case(cuda, sizes=[40, 0, 90], hidden=328, inner=4096).map(layout, "gate_up", "down")).check()

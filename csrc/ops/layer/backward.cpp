@@ -1,14 +1,11 @@
 #include "ops/layer/backward.h"
 
+#include "ops/layer/low_rank.h"
 #include "ops/layer/project.h"
 #include "ops/layer/wgrad.h"
 
 namespace moefuse::ops {
 namespace {
-
-// Gathering along the depth slows a product by about a tenth. From this many columns on, that is several times the cost
-// of sorting the rows beforehand, and their copy is small beside h.
-constexpr int kColumnsWorthSorting = 8192;
 
 class Backward {
  public:
@@ -50,22 +47,24 @@ class Backward {
       weights = rows_.weights();
       powers = empty(layer_.x, {layer_.slots()}, ScalarType::Float);
     }
-    Input dy = powers ? rows_.sorted(dout, weights, powers) : for_product(dout, hidden.units);
-    if (dh || weighted_act || slab_sums) {
-      const Tensor thin = low_rank(rows_, dy, down, Pass::kBackward);
-      project(rows_, dy, thin, down, Pass::kBackward, Rest::kSkipped,
+    Input dy = powers                                       ? rows_.sorted(dout, weights, powers)
+               : rows_.is_worth_sorting(dout, hidden.units) ? rows_.sorted(dout)
+                                                            : dout;
+    const auto [thin, b_grad] =
+        ThinProducts::of_b(rows_, dy, down.lora)
+            .run(dh || weighted_act || slab_sums, given_if(wanted_.down_lora_b, arguments_.down_thin), weights);
+    gradients_.down_lora_b = b_grad;
+    if (thin) {
+      project(rows_, dy, *thin, down, Pass::kBackward, Rest::kSkipped,
               ActivateGrad{hidden, layer_.slots(), h.data_ptr(), weights.data_ptr(), data_of(dh), data_of(weighted_act),
                            data_of(slab_sums)},
               nullptr);
-      if (wanted_.down_lora_a) gradients_.down_lora_a = factor_grad(*down.lora.a, {*weighted_act}, thin, true);
+      if (wanted_.down_lora_a)
+        gradients_.down_lora_a = ThinProducts::of_a(rows_, {*weighted_act}, down.lora).gradient(*thin);
     }
     if (slab_sums)
       routing_grad(std::exchange(slab_sums, std::nullopt), powers, dout.values, as_dense(down.bias, layer_.type),
                    false);
-    if (wanted_.down_lora_b) {
-      const Input thin = rows_.sorted({as_rows(arguments_.down_thin, layer_.type)}, weights);
-      gradients_.down_lora_b = factor_grad(*down.lora.b, dy, thin.values, false);
-    }
     if (wanted_.down) {
       Input act = {*weighted_act};
       const Wgrad wgrad(rows_, dy, act.values, panels_.cast_for_wgrad(dy, act));
@@ -85,18 +84,17 @@ class Backward {
     std::optional<Fp8Wgrad> fp8 = for_weights ? panels_.cast_for_wgrad(x, dh, dgrad_parts) : std::nullopt;
     if (dgrad_parts && !dh.fp8) panels_.cast_for_dgrad(dh, dgrad_parts);
 
-    if (for_inputs || wanted_.gate_up_lora_a) {
-      const Tensor thin = low_rank(rows_, dh, gate_up, Pass::kBackward);
-      if (for_inputs) input_grads(dh, thin, tokens.values);
-      if (wanted_.gate_up_lora_a) gradients_.gate_up_lora_a = factor_grad(*gate_up.lora.a, x, thin, true);
-    }
+    const auto [thin, b_grad] =
+        ThinProducts::of_b(rows_, dh, gate_up.lora)
+            .run(for_inputs || wanted_.gate_up_lora_a, given_if(wanted_.gate_up_lora_b, arguments_.gate_up_thin));
+    gradients_.gate_up_lora_b = b_grad;
+    if (for_inputs) input_grads(dh, *thin, tokens.values);
+    if (wanted_.gate_up_lora_a) gradients_.gate_up_lora_a = ThinProducts::of_a(rows_, x, gate_up.lora).gradient(*thin);
     dh.fp8.reset();
-    if (wanted_.gate_up_lora_b)
-      gradients_.gate_up_lora_b = factor_grad(*gate_up.lora.b, dh, as_dense(arguments_.gate_up_thin), false);
     if (wanted_.gate_up_bias) gradients_.gate_up_bias = sum_groups(*gate_up.bias, dh, std::nullopt);
     if (!for_weights) return;
 
-    if (!fp8) x = for_product(x, dh.width());
+    if (rows_.by_torch && x.gather.index) x = rows_.sorted(x);
     const Wgrad wgrad(rows_, x, dh.values, std::move(fp8));
     const int columns = gate_up.up ? dh.width() / 2 : dh.width();
     if (wanted_.gate_up)
@@ -131,8 +129,8 @@ class Backward {
                                 floats(gradients_.expert_weights)});
   }
 
-  Tensor factor_grad(const Tensor& leaf, const Input& wide, const Tensor& thin, bool flipped) {
-    return Wgrad(rows_, wide, thin).into(leaf, {}, flipped);
+  static OptionalTensor given_if(bool wanted, const Tensor& tensor) {
+    return wanted ? OptionalTensor(tensor) : std::nullopt;
   }
 
   Tensor sum_groups(const Tensor& bias, const Input& input, const OptionalTensor& weights) {
@@ -140,12 +138,6 @@ class Backward {
     rows_.device.run(GroupSum{layer_.experts, layer_.slots(), input.width(), rows_.order.ends, floats(input.values),
                               input.values.stride(0), floats(out), input.gather, data_of(weights)});
     return out;
-  }
-
-  // For a product of that many `columns`.
-  Input for_product(const Input& input, int columns) const {
-    const bool pays = !layer_.x.is_cpu() && !layer_.fp8 && columns >= kColumnsWorthSorting;
-    return input.gather.index && (pays || rows_.by_torch) ? rows_.sorted(input) : input;
   }
 
   static Tensor empty_like(const Tensor& leaf) { return empty(leaf, sizes_of(leaf), leaf.scalar_type()); }

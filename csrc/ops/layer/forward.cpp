@@ -2,6 +2,7 @@
 // need only the two projections.
 #include "ops/fields.h"
 #include "ops/layer/few_tokens.h"
+#include "ops/layer/low_rank.h"
 #include "ops/layer/project.h"
 #include "ops/library.h"
 
@@ -52,7 +53,7 @@ Projected run_experts(Rows& rows, Tensor* h) {
     if (layer.scale_inputs) x = rows.sorted(x, rows.weights());
     // Skipped rows must not be old memory where h leaves the operator, or where all of act is read.
     const Rest rest = h || layer.down.w.is_panels() ? Rest::kZeros : Rest::kSkipped;
-    const Tensor thin = low_rank(rows, x, layer.gate_up, Pass::kForward);
+    const Tensor thin = ThinProducts::of_a(rows, x, layer.gate_up.lora).thin();
     project(rows, x, thin, layer.gate_up, Pass::kForward, rest,
             Activate{layer.hidden, h ? h->data_ptr() : nullptr, act.values.data_ptr()}, h);
     return thin;
@@ -60,7 +61,7 @@ Projected run_experts(Rows& rows, Tensor* h) {
 
   rows.ends_settled = true;
   Tensor out = rows.empty(layer.width);
-  const Tensor down_thin = low_rank(rows, act, layer.down, Pass::kForward);
+  const Tensor down_thin = ThinProducts::of_a(rows, act, layer.down.lora).thin();
   // With a plan it is the combine that weighs the rows.
   const bool weighs = layer.offs && layer.expert_weights && !layer.scale_inputs;
   const OptionalTensor weights = weighs ? OptionalTensor(rows.weights()) : std::nullopt;
@@ -97,7 +98,7 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
     return Combine{
         *rows.plan, layer.width, from, floats(out), floats(weights), floats(shared), arguments.shared_weight};
   };
-  if (!arguments.keep_h && !(rows.by_torch && rows.in_order) && has_few_tokens(layer)) {
+  if (!arguments.keep_h && !(rows.by_torch && rows.in_order) && has_few_tokens(layer, rows.in_order)) {
     const Tensor out = empty(x, sizes_of(x), layer.type);
     run_few_tokens(device, layer, sort, combine({}, out));
     return {out, h, plan, rows.empty(0), rows.empty(0)};

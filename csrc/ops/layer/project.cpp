@@ -163,17 +163,6 @@ class Call {
 
 }  // namespace
 
-Tensor low_rank(const Rows& rows, const Input& input, const Projection& projection, Pass pass) {
-  const Adapter& lora = projection.lora;
-  const Tensor thin = rows.empty(lora.rank());
-  if (lora.rank() == 0) return thin;
-  const Tensor factor = as_matrices(pass == Pass::kForward ? *lora.a : *lora.b, rows.layer.type);
-  Product product = rows.times(input, operand_for(pass, factor), lora.rank());
-  product.zero_rest = true;
-  rows.device.run(product, Store::dense(floats(thin), product));
-  return thin;
-}
-
 void project(const Rows& rows, Input& input, const Tensor& thin, const Projection& projection, Pass pass, Rest rest,
              const AnyEpilogue& epilogue, Tensor* stored) {
   Call call(rows, input, thin, projection, pass, rest, epilogue);

@@ -33,6 +33,13 @@ Input Rows::sorted(const Input& input, const OptionalTensor& weights, const Opti
   return {out};
 }
 
+bool Rows::is_worth_sorting(const Input& input, int columns) const {
+  // Gathering along the depth slows a product by about a tenth. From this many columns on, that is several times the
+  // cost of sorting the rows beforehand, and their copy is small beside h.
+  constexpr int kLeastColumns = 8192;
+  return input.gather.index && (by_torch || (!layer.x.is_cpu() && !layer.fp8 && columns >= kLeastColumns));
+}
+
 Product Rows::times(const Input& input, Operand b, int columns) const {
   Product product = {start(Split::kRows, keeping_rows(input.values), input.gather, columns), b};
   product.rows = order.rows, product.depth = input.width();

@@ -51,6 +51,9 @@ class Rows {
   // A copy with a row for each slot. `SortRows` explains the other two.
   Input sorted(const Input& input, const OptionalTensor& weights = {}, const OptionalTensor& powers = {}) const;
 
+  // Whether a product of that many `columns` in backward gains from such a copy.
+  bool is_worth_sorting(const Input& input, int columns) const;
+
   // input x b -> [rows, columns], each row with its expert's matrix.
   Product times(const Input& input, Operand b, int columns) const;
 

@@ -10,10 +10,12 @@ GradientTarget::GradientTarget(const Tensor& leaf, ScalarType type, const Option
                         : empty_matrices(leaf, sizes_of(leaf), leaf.scalar_type() == type ? type : real_type(type),
                                          is_transposed(leaf))) {}
 
-AnyEpilogue GradientTarget::epilogue(const Problem& product, bool flipped) const {
+AnyEpilogue GradientTarget::epilogue(const Problem& product, bool flipped, int first_row) const {
   const Tensor& out = main_grad_ ? *main_grad_ : result_;
   DenseResult result = DenseResult::of(product, floats(out), is_transposed(out) != flipped);
   result.group_stride = out.stride(0);
+  result.data.data =
+      advance<char>(result.data.data, int64_t{first_row} * result.row_stride * size_of(result.data.dtype));
   if (main_grad_) return Addmm{result, result.data};
   // A result wider than the operands is not rounded on its way, which is the other epilogue's job.
   return result.data.dtype == product.dtype ? AnyEpilogue(Store{result}) : Addmm{result};
@@ -47,11 +49,25 @@ Tensor Wgrad::into(const Tensor& leaf, const OptionalTensor& main_grad, bool fli
   if (fp8_) {
     const Fp8Product product = fp8_->product(first, columns);  // The slots' side is its left factor.
     rows_.device.run(product, target.epilogue(product.pairs, !flipped));
-  } else {
-    Product product = rows_.over(tokens_, slots_);
+    return target.result();
+  }
+  const auto product_of = [&](const Input& left) {
+    Product product = rows_.over(left, slots_);
     product.b.data = advance<const char>(product.b.data, int64_t{first} * size_of(product.dtype));
     product.columns.count = columns;
-    rows_.device.run(product, target.epilogue(product, flipped));
+    return product;
+  };
+  const Product whole = product_of(tokens_);
+  if (rows_.by_torch || !rows_.is_worth_sorting(tokens_, slots_.size(1))) {
+    rows_.device.run(whole, target.epilogue(whole, flipped));
+    return target.result();
+  }
+  // All else that backward holds is at its peak now, so the tokens' columns are sorted a half at a time.
+  const int half = round_up(ceil_div(whole.rows, 2), 4 * kSlab);
+  for (int left = 0; left < whole.rows; left += half) {
+    const Input part = {columns_of(tokens_.values, left, std::min(half, whole.rows - left)), tokens_.gather};
+    const Input sorted = rows_.sorted(part);
+    rows_.device.run(product_of(sorted), target.epilogue(whole, flipped, left));
   }
   return target.result();
 }

@@ -11,8 +11,8 @@ class GradientTarget {
   // A new tensor has the leaf's storage order, and its type too unless that would round the sums twice.
   GradientTarget(const Tensor& leaf, ScalarType type, const OptionalTensor& main_grad = {});
 
-  // For a product that gives the gradient or, if `flipped`, its transpose.
-  AnyEpilogue epilogue(const Problem& product, bool flipped) const;
+  // For a product that gives the gradient or, if `flipped`, its transpose; or for its rows from `first_row` on.
+  AnyEpilogue epilogue(const Problem& product, bool flipped, int first_row = 0) const;
 
   // With a buffer, it has no elements.
   const Tensor& result() const { return result_; }

@@ -29,6 +29,7 @@ _FOR_THE_LAYER = (
     *(f"cuda/{name}.cu" for name in ("combine", "context", "decode", "fp8", "group_sum", "packed", "product")),
     *(f"cuda/{name}.cu" for name in ("finish", "routing_weights", "sort", "sort_rows")),
     "cuda/few_tokens/*.cu",
+    "cuda/low_rank/*.cu",
     "cuda/portable/*.cu",
     "cuda/portable/instances/*float*.cu",
     "cuda/sm90/*.cu",
