@@ -24,6 +24,14 @@ MOEFUSE_INLINE float power_scale(uint32_t greatest) {
   return bit_cast<float>((bit_cast<uint32_t>(tight_scale(greatest)) + 0x7fffffu) & 0x7f800000u);
 }
 
+// The scale of the block before, or 0 if there is none, as long as that suits this block too: a GEMM must convert its
+// sums wherever a scale changes. A new one leaves room for greater values. It costs no precision, since E4M3 still has
+// eight binades of normal values below the block's greatest.
+MOEFUSE_INLINE float lasting_scale(uint32_t greatest, float before) {
+  const float least = power_scale(greatest);
+  return before >= least && (before <= 64 * least || greatest == 0) ? before : 8 * least;
+}
+
 // Of A: [blocks, rows] or, with a `block_stride` of 0, [rows]. They are gathered if A is.
 struct RowScales {
   const float* data;
@@ -103,6 +111,8 @@ struct ListPanels {
 
 // Casts rows in one pass for dgrad, for wgrad or for both.
 struct CastSlots {
+  static constexpr int kRun = 4;  // Scales last, if they can, for so many blocks of a row or panels of a column.
+
   Order order;
   Panels panels;
   int parts, part_width;  // The blocks along a row start anew with each part.

@@ -10,8 +10,8 @@ using torch::stable::Tensor;
 constexpr int kPairsInBlock = kFp8Block / 2;
 
 // Casts value(0) to value(count - 1), and returns their scale. `put(i, code)` takes the codes.
-template <class Value, class Put>
-float cast_together(int count, float (*scale_for)(uint32_t), Value value, Put put) {
+template <class ScaleFor, class Value, class Put>
+float cast_together(int count, ScaleFor scale_for, Value value, Put put) {
   uint32_t greatest = 0;
   for (int i = 0; i < count; ++i) greatest = std::max(greatest, magnitude_bits(value(i)));
   const float scale = scale_for(greatest), reciprocal = 1 / scale;
@@ -102,27 +102,37 @@ void run(const ListPanels& list) {
 }
 
 void run(const CastSlots& cast) {
+  constexpr int kRun = CastSlots::kRun;
   const int64_t width = cast.width(), blocks = int64_t{cast.parts} * cast.part_blocks();
-  in_parallel(cast.panels.most, width * kFp8Block, [&](int64_t panel) {
-    const Panels::Rows rows = cast.panels.rows[panel];
-    for (int64_t row = rows.first; cast.row_codes && row < rows.first + rows.count; ++row) {
-      for (int block = 0; block < blocks; ++block) {
-        const int first = block % cast.part_blocks() * kFp8Block;
-        const int64_t start = row * width + block / cast.part_blocks() * int64_t{cast.part_width} + first;
-        cast.row_scales[int64_t{block} * cast.order.rows + row] = cast_together(
-            kFp8Block, power_scale,
-            [&](int i) { return first + i < cast.part_width ? cast.source.get<float>(start + i) : 0.f; },
-            [&](int i, uint8_t code) { cast.row_codes[(row * blocks + block) * kFp8Block + i] = code; });
-      }
+  const auto after = [](float before) { return [=](uint32_t greatest) { return lasting_scale(greatest, before); }; };
+  const auto cast_row = [&](int64_t row) {
+    float scale = 0;
+    for (int block = 0; block < blocks; ++block) {
+      const int first = block % cast.part_blocks() * kFp8Block;
+      const int64_t start = row * width + block / cast.part_blocks() * int64_t{cast.part_width} + first;
+      cast.row_scales[int64_t{block} * cast.order.rows + row] = scale = cast_together(
+          kFp8Block, after(block % kRun ? scale : 0),
+          [&](int i) { return first + i < cast.part_width ? cast.source.get<float>(start + i) : 0.f; },
+          [&](int i, uint8_t code) { cast.row_codes[(row * blocks + block) * kFp8Block + i] = code; });
     }
-    for (int64_t column = 0; cast.panel_codes && rows.count > 0 && column < width; ++column) {
-      const auto value = [&](int i) {
-        const int other = i < rows.count ? gathered(cast.other_rows, rows.first + i) : -1;
-        return other < 0 ? 0.f : cast.source.get<float>((rows.first + i) * width + column) * cast.other_scales[other];
-      };
-      cast.panel_scales[panel * width + column] = cast_together(
-          kFp8Block, power_scale, value,
-          [&](int i, uint8_t code) { cast.panel_codes[(panel * width + column) * kFp8Block + i] = code; });
+  };
+  const auto cast_column = [&](int64_t panel, int64_t column) {
+    const Panels::Rows rows = cast.panels.rows[panel];
+    const auto value = [&](int i) {
+      const int other = i < rows.count ? gathered(cast.other_rows, rows.first + i) : -1;
+      return other < 0 ? 0.f : cast.source.get<float>((rows.first + i) * width + column) * cast.other_scales[other];
+    };
+    float* scale = cast.panel_scales + panel * width + column;
+    *scale = cast_together(kFp8Block, after(panel % kRun ? scale[-width] : 0), value, [&](int i, uint8_t code) {
+      cast.panel_codes[(panel * width + column) * kFp8Block + i] = code;
+    });
+  };
+  in_parallel(ceil_div(cast.panels.most, kRun), width * kFp8Block * kRun, [&](int64_t run) {
+    for (int64_t panel = run * kRun; panel < std::min<int64_t>((run + 1) * kRun, cast.panels.most); ++panel) {
+      const Panels::Rows rows = cast.panels.rows[panel];
+      for (int i = 0; cast.row_codes && i < rows.count; ++i) cast_row(rows.first + i);
+      for (int64_t column = 0; cast.panel_codes && rows.count > 0 && column < width; ++column)
+        cast_column(panel, column);
     }
   });
 }

@@ -56,6 +56,16 @@ def test_scales_that_change_from_block_to_block(device, choose, fp8_wgrad, slabs
     case.but(case.grad * 1e-8 * 8.0 ** torch.randint(3, (len(case.grad), 1)).to(case.grad)).check()
 
 
+def test_a_scale_that_lasts_costs_a_quiet_neighbour_no_precision(device, choose):
+    choose(fp8_wgrad=1)
+    powers = torch.tensor([0, -3, -6, -12, -2, 3, 9, 6], device=device)
+    case = fp8_case(device, sizes=[100] * len(powers), k=1, hidden=128, inner=512)
+    case["down"].view(len(powers), 128, 4, 128).mul_(2.0 ** powers[:4, None])
+    case = case.but(case.grad * (2.0 ** powers[case["expert_ids"]]).to(case.grad))
+    got, want = (each["gate_up"].reshape(-1, 128, 128) for each in (case.run(), case.exact()))
+    assert max(map(error_of, got, want)) < TOLERANCE
+
+
 @given(data=st.data())
 def test_random_combinations(device, choose, data):
     torch.manual_seed(data.draw(st.integers(0, 2**16)))

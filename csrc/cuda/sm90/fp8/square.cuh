@@ -45,7 +45,7 @@ __device__ __forceinline__ uint32_t greatest_of(const Pack<T, kPatch>& pack) {
 // Exact for a power of two.
 __device__ __forceinline__ float reciprocal(float scale) { return __fdividef(1, scale); }
 
-// Gives each thread its patch of the transposed square. The whole CTA calls this, once.
+// Gives each thread its patch of the transposed square. The whole CTA calls this, with a barrier between two calls.
 __device__ __forceinline__ void transpose(uint2 (&codes)[kPatch]) {
   __shared__ uint2 square[kFp8Block][kPatches];
   const int down = threadIdx.x / kPatches, across = threadIdx.x % kPatches;
