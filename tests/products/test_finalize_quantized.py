@@ -53,6 +53,14 @@ def test_the_edges_of_tiles_and_spans(cuda, dtype, bits, stored, hint):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
+def test_fp16_keeps_scales_that_are_subnormal_in_it(device, bits):
+    q, x = integers(bits, 1, 128, 64).to(device), torch.randn(40, 128, device=device).half()
+    scale = (torch.rand(1, 2, 64, device=device) + 0.5) * 2.0 ** (-12 - bits)
+    got = finalize(x, quant.pack_int4(q) if bits == 4 else q, torch.tensor([40], device=device), antiquant_scale=scale)
+    assert_close(got, x.double() @ (q[0] * scale[0].repeat_interleave(64, 0)).double(), 6e-4)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("power", [-60, 0, 30])
 def test_every_integer_is_decoded_exactly(device, bits, power):
     q = ((torch.arange(256)[:, None] + torch.arange(248)) % 256 - 128 >> 8 - bits)[None].to(device)
