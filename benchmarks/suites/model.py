@@ -85,7 +85,7 @@ def measure(case: Model, options: Options) -> dict[str, Record]:
         figures = check_experts(case.layer, model.model.layers[-1].mlp.experts, forward)
         if tokens.is_cuda:
             _, peak = step_memory(forward, backward)
-            figures["peak_gb"] = (peak + sum(each.nbytes for each in parameters)) / 1e9
+            figures["total_gb"] = (peak + sum(each.nbytes for each in parameters)) / 1e9
         return Entry(lambda: backward(forward()), figures)
 
     records = contest(enter, options)
@@ -102,7 +102,7 @@ SUITE = Suite(
     },
     toy_cases={"toy": Model(TOY, layers=2, sequences=2, vocabulary=64, heads=2, key_value_heads=1, head_size=16)},
     contenders=tuple(BACKENDS),
-    columns=(TIME, Column("speed", "speed over transformers", ".2f"), Column("peak_gb", "peak GB", ".1f"), ERROR),
+    columns=(TIME, Column("speed", "speed over transformers", ".2f"), Column("total_gb", "total GB", ".1f"), ERROR),
     measure=measure,
     window_ms=500,
 )
