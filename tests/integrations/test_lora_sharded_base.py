@@ -95,11 +95,8 @@ def deepspeed_on_gloo():
         yield deepspeed
 
 
-@with_deepspeed
-@two_ranks
-@libraries
-@on_every_rank
-def test_zero3_that_shards_as_it_loads(device, library, tmp_path):
+def sharded_as_it_loads(library, unfrozen=()):
+    """The model and its engine."""
     from transformers.integrations import HfDeepSpeedConfig
 
     with deepspeed_on_gloo() as deepspeed:
@@ -108,8 +105,18 @@ def test_zero3_that_shards_as_it_loads(device, library, tmp_path):
         del sharding
         model.enable_input_require_grads()  # Else ZeRO-3 frees the first factors before their gradients are made.
         assert all(hasattr(each, "ds_shape") for name, each in model.named_parameters() if ".lora_" not in name)
+        for name in unfrozen:
+            model.get_parameter(name).requires_grad_()
         optimizer = {"type": "AdamW", "params": {"torch_adam": True}}
-        engine = deepspeed.initialize(model=model, config=ZERO | {"optimizer": optimizer})[0]
+        return model, deepspeed.initialize(model=model, config=ZERO | {"optimizer": optimizer})[0]
+
+
+@with_deepspeed
+@two_ranks
+@libraries
+@on_every_rank
+def test_zero3_that_shards_as_it_loads(device, library, tmp_path):
+    model, engine = sharded_as_it_loads(library)
     for _ in range(2):
         engine.backward(engine(TOKENS, labels=TOKENS).loss)
         engine.step()
@@ -117,6 +124,21 @@ def test_zero3_that_shards_as_it_loads(device, library, tmp_path):
         if dist.get_rank() == 0:
             model.save_pretrained(tmp_path, state_dict=state)
             assert not beside_factors(tmp_path)
+    engine.destroy()
+
+
+@with_deepspeed
+@two_ranks
+@on_every_rank
+def test_a_weight_that_trained_as_a_shard_and_was_frozen_again_is_saved(device, tmp_path):
+    model, engine = sharded_as_it_loads("transformers", unfrozen=["lm_head.weight"])
+    engine.backward(engine(TOKENS, labels=TOKENS).loss)
+    engine.step()
+    model.lm_head.requires_grad_(False)
+    state = engine._zero3_consolidated_16bit_state_dict()
+    if dist.get_rank() == 0:
+        model.save_pretrained(tmp_path, state_dict=state)
+        assert beside_factors(tmp_path) == ["lm_head.weight"]
     engine.destroy()
 
 

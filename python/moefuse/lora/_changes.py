@@ -4,11 +4,13 @@ Each module has the checksums of its own tensors, which thus follow it through c
 Nothing here talks to other ranks, so one rank may save alone.
 """
 
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.nn.modules.batchnorm import _NormBase
 
 from moefuse.formats import PackedWeights
@@ -37,6 +39,14 @@ def take_as_base(model: Module, adapters: Collection[Module] = ()) -> None:
 
 def take_tensor_as_base(module: Module, name: str, values: Tensor) -> None:
     vars(module).setdefault(_KNOWN, {})[name] = Checksums.of(values)
+    if isinstance(values, Parameter) and values.requires_grad and not has_values(values):
+        values.register_post_accumulate_grad_hook(partial(_note_training, weakref.ref(module), name))
+
+
+def _note_training(owner: "weakref.ref[Module]", name: str, _parameter: Tensor) -> None:
+    """A shard has no checksum, so it counts as changed once it has had a gradient."""
+    if (module := owner()) is not None:
+        remember_changed(module, [name])
 
 
 def has_base(model: Module) -> bool:
