@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 import moefuse
-from moefuse.distributed._exchange import IN_PARTS, WHOLE, Split, exchange, parts_of
+from moefuse.distributed._exchange import IN_PARTS, WHOLE, Split, Traffic, exchange, parts_of
 
 from ..contest import Entry, check, contest
 from ..suite import ERROR, TIME, Column, Options, Record, Suite
@@ -87,14 +87,14 @@ def measure(case: Layer, options: Options) -> dict[str, Record]:
     wide = inputs.widened()
     expected = results(reference_forward(case, wide), wide.leaves())
 
-    def step(variant: Variant, link: Any, known_rows: list[list[int]] | None = None) -> dict[str, Tensor]:
+    def step(variant: Variant, link: Any, known_counts: Any = None) -> dict[str, Tensor]:
         # New leaves, since older ones would tie backward to the stream of their first use.
         leaves = {name: leaf.detach().requires_grad_() for name, leaf in inputs.leaves().items()}
         layer = partial(moefuse.moe_experts, **{name: leaves[name] for name in stacks}, precision=variant.precision)
         tokens = leaves["x"], ids, leaves["expert_weights"]
         plan, counts = variant.split.plan(ids, per_rank, 0, RANKS)
-        rows = known_rows or counts.tolist()  # Waits, as the handshake does.
-        parts = parts_of(variant.split, link, rows, rows)
+        rows, slots = known_counts or counts.tolist()  # Waits, as the handshake does.
+        parts = parts_of(variant.split, link, Traffic(rows, rows, [sum(by_rank) for by_rank in slots]))
         return results(exchange(layer, tokens, plan, parts, per_rank, variant.x_in_fp8), leaves)
 
     def enter(name: str, pool: Any = None) -> Entry:
@@ -104,9 +104,9 @@ def measure(case: Layer, options: Options) -> dict[str, Record]:
         got = step(variant, link)
         figures = {"link_ms": link.seconds * 1e3} if variant.link_takes_time else {}
         if pool is not None:
-            rows, graph = variant.split.plan(ids, per_rank, 0, RANKS)[1].tolist(), torch.cuda.CUDAGraph()
+            counts, graph = variant.split.plan(ids, per_rank, 0, RANKS)[1].tolist(), torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool):
-                got = step(variant, link, rows)
+                got = step(variant, link, counts)
             run = graph.replay
             run()
         return Entry(run, figures | check(got, expected, torch.float8_e4m3fn if variant.precision else case.dtype))

@@ -18,11 +18,13 @@ struct Order {
   const int32_t* slots = nullptr;
   Gather tokens = {};
   const int32_t* rows_of_slots = nullptr;
+  int rowless = 0;  // as in `Plan`
 
-  MOEFUSE_INLINE bool is_grouped(int64_t row) const { return experts > 0 && row < ends[experts - 1]; }
+  MOEFUSE_INLINE int slot_count() const { return rows + rowless; }
+  MOEFUSE_INLINE bool is_grouped(int64_t row) const { return experts > 0 && row < rows && row < ends[experts - 1]; }
 
   // These give -1 if there is none.
-  MOEFUSE_INLINE int slot_of(int row) const { return gathered({slots, rows}, row); }
+  MOEFUSE_INLINE int slot_of(int row) const { return gathered({slots, slot_count()}, row); }
   MOEFUSE_INLINE int row_of(int slot) const { return gathered({rows_of_slots, rows}, slot); }
   MOEFUSE_INLINE int token_of(int row) const { return gathered(tokens, row); }
 
@@ -45,16 +47,20 @@ struct Order {
 struct Plan {
   int experts, tokens, top_k;
   int32_t* data;
+  int rowless = 0;  // The last slots in sorted order have no row. If one is not skipped, the groups are malformed.
 
   static constexpr int64_t size(int64_t experts, int64_t slots) { return experts + 3 * slots; }
 
   MOEFUSE_INLINE int slots() const { return tokens * top_k; }
+  MOEFUSE_INLINE int rows() const { return slots() - rowless; }
   MOEFUSE_INLINE int32_t* ends() const { return data; }
   MOEFUSE_INLINE int32_t* slot_of_row() const { return ends() + experts; }  // skipped slots follow the last group
   MOEFUSE_INLINE int32_t* token_of_row() const { return slot_of_row() + slots(); }
   MOEFUSE_INLINE int32_t* row_of_slot() const { return token_of_row() + slots(); }  // -1 if skipped
 
-  Order order() const { return {experts, slots(), {ends()}, slot_of_row(), {token_of_row(), tokens}, row_of_slot()}; }
+  Order order() const {
+    return {experts, rows(), {ends()}, slot_of_row(), {token_of_row(), tokens}, row_of_slot(), rowless};
+  }
 };
 
 // Fills a plan by a stable counting sort.

@@ -34,6 +34,8 @@ void run(const Sort& sort) {
   const Plan& plan = sort.plan;
   std::vector<int> next_row(plan.experts + 1);
   for (int slot = 0; slot < plan.slots(); ++slot) ++next_row[sort.bin(slot)];
+  if (const int used = plan.slots() - next_row[plan.experts]; used > plan.rows())
+    throw std::invalid_argument(std::to_string(used) + " slots are not skipped, which is more than max_rows");
   for (int bin = 0, row = 0; bin <= plan.experts; ++bin) {
     const int count = next_row[bin];
     next_row[bin] = row;
@@ -56,7 +58,7 @@ void run(const Combine& combine) {
       if (combine.shared) sum.add(combine.shared_weight, combine.shared, token * width);
       for (int64_t slot = token * plan.top_k; slot < (token + 1) * plan.top_k; ++slot) {
         const int row = plan.row_of_slot()[slot];
-        if (!within(row, plan.slots())) continue;
+        if (!within(row, plan.rows())) continue;
         sum.add(combine.weights ? combine.weights.get<Real<T>>(slot) : 1, combine.rows.data, row * width);
       }
       sum.write(combine.out, token * width);
@@ -96,10 +98,10 @@ void run(const WeightGrad& grad) {
   const Order& order = grad.order;
   with_type(grad.tokens.dtype, [&](auto type) {
     using T = decltype(type);
-    in_parallel(order.rows, grad.slabs + (grad.partners ? grad.width : 0), [&](int64_t row) {
+    in_parallel(order.slot_count(), grad.slabs + (grad.partners ? grad.width : 0), [&](int64_t row) {
       const int expert = order.expert_of(row), token = order.token_of(row), slot = order.slot_of(row);
       double sum = 0;
-      if (expert < order.experts && token >= 0) {
+      if (order.is_grouped(row) && expert < order.experts && token >= 0) {
         for (int64_t slab = 0; slab < grad.slabs; ++slab) {
           sum += static_cast<const Real<T>*>(grad.slab_sums)[slab * order.rows + row];
         }

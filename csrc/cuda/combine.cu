@@ -38,8 +38,8 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const Combine combine) 
     });
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (within(rows[i], plan.slots()))
-        packs[i] = load<T, V>(combine.rows.data, int64_t{rows[i]} * combine.width + column);
+      if (within(rows[i], plan.slots()))  // If it has no row, all rows are NaN, and any will do.
+        packs[i] = load<T, V>(combine.rows.data, int64_t{min(rows[i], plan.rows() - 1)} * combine.width + column);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {

@@ -20,7 +20,7 @@ __global__ __launch_bounds__(kThreads) void weight_grad(const WeightGrad grad) {
   const Order& order = grad.order;
   const int64_t turn = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanes;
   const int lane = threadIdx.x % kLanes;
-  if (turn >= order.rows) return;
+  if (turn >= order.slot_count()) return;
   // The slab sums lie in the order of the rows. In that of the slots, a token comes from memory once.
   const int row = kLanes > 1 ? order.row_of(turn) : turn, slot = kLanes > 1 ? turn : order.slot_of(turn);
 
@@ -57,13 +57,13 @@ void run(Context& context, const SortWeights& sort) {
 }
 
 void run(Context& context, const WeightGrad& grad) {
-  const int64_t rows = grad.order.rows;
-  if (rows == 0) return;
-  if (!grad.partners) return launch(context, threads_for(rows), weight_grad<float, 1, 1>, grad);
+  const int64_t slots = grad.order.slot_count();
+  if (slots == 0) return;
+  if (!grad.partners) return launch(context, threads_for(slots), weight_grad<float, 1, 1>, grad);
   const bool aligned =
       aligned_rows(grad.tokens.data, grad.token_stride) && aligned_rows(grad.partners.data, grad.width);
   with_packs(grad.tokens.dtype, aligned, [&](auto type, auto size) {
-    launch(context, threads_for(rows * kWarp), weight_grad<decltype(type), decltype(size)::value, kWarp>, grad);
+    launch(context, threads_for(slots * kWarp), weight_grad<decltype(type), decltype(size)::value, kWarp>, grad);
   });
 }
 

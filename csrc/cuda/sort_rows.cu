@@ -53,10 +53,10 @@ __global__ __launch_bounds__(kWarps* kWarp) void sort_rows(const SortRows sort) 
   await_inputs();
   const Order& order = sort.order;
   const int64_t turn = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarp;
-  if (turn >= order.rows) return;
+  if (turn >= order.slot_count()) return;
   const int row = order.tokens.index ? order.row_of(turn) : turn;
   if (row >= 0 && order.is_grouped(row)) copy_row<T, V>(sort, row);
-  if (!order.is_grouped(turn)) copy_row<T, V>(sort, turn);
+  if (turn < order.rows && !order.is_grouped(turn)) copy_row<T, V>(sort, turn);
 }
 
 }  // namespace
@@ -66,7 +66,7 @@ void run(Context& context, const SortRows& sort) {
   const bool aligned =
       aligned_rows(sort.source.data, sort.source_stride) && aligned_rows(sort.out, sort.out_stride | sort.width);
   with_packs(sort.source.dtype, aligned, [&](auto type, auto size) {
-    launch(context, {dim3(ceil_div(sort.order.rows, kWarps)), kWarps * kWarp},
+    launch(context, {dim3(ceil_div(sort.order.slot_count(), kWarps)), kWarps * kWarp},
            sort_rows<decltype(type), decltype(size)::value>, sort);
   });
 }

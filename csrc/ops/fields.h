@@ -28,6 +28,8 @@ std::string schema_of() {
       text += "bool ";
     else if constexpr (std::is_same_v<T, int64_t>)
       text += "int ";
+    else if constexpr (std::is_same_v<T, std::optional<int64_t>>)
+      text += "SymInt? ";
     else if constexpr (std::is_same_v<T, double>)
       text += "float ";
     else if constexpr (std::is_same_v<T, std::optional<double>>)

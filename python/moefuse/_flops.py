@@ -1,6 +1,7 @@
 """What `torch.utils.flop_counter.FlopCounterMode` counts for each operator that multiplies matrices.
 
-As for PyTorch's own, it follows from the shapes: a skipped slot counts, and recomputation inside a kernel does not.
+As for PyTorch's own, it follows from the shapes: a skipped slot counts, up to `max_rows`, and recomputation
+inside a kernel does not.
 """
 
 from typing import Any

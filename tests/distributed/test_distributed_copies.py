@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import moefuse
 from moefuse._layer import late_wgrad
 from moefuse.distributed._copies import read_message, spread_copies, sum_copies, write_message
-from moefuse.distributed._exchange import IN_PARTS, WHOLE, Split, exchange, parts_of
+from moefuse.distributed._exchange import IN_PARTS, WHOLE, Split, Traffic, exchange, parts_of
 from support import Recorder, experts_case, with_up_apart
 from support_compare import TOLERANCE, assert_close, assert_identical, raises_naming
 from support_fp8 import in_fp8
@@ -43,7 +43,9 @@ def check_round_trip(device, split, tokens, k, width, dtype, weights_dtype, as_c
     weights = weights.to(weights_dtype)
     plan, counts = split.plan(ids.to(device), PER_RANK, OWN, RANKS)
     parts = copies_by_part(ids, split)
-    assert counts.tolist() == [ranks.bincount(minlength=RANKS).tolist() for ranks, _ in parts]
+    assert counts[0].tolist() == [ranks.bincount(minlength=RANKS).tolist() for ranks, _ in parts]
+    for (ranks, rows), slots in zip(parts, counts[1].tolist(), strict=True):
+        assert slots == [(ids[rows[ranks == rank]] // PER_RANK == rank).sum() for rank in range(RANKS)]
 
     results, want = [], torch.zeros(tokens, width, dtype=torch.float64)
     for (ranks, rows), first in zip(parts, accumulate((len(rows) for _, rows in parts), initial=0), strict=False):
@@ -118,7 +120,7 @@ def through_a_mirror(split, x, expert_ids, expert_weights, **options):
     ranks = torch.arange(expert_ids.numel(), device=x.device).view_as(expert_ids) // 2 % RANKS
     ids = expert_ids + per_rank * ranks
     plan, counts = split.plan(ids, per_rank, OWN, RANKS)
-    parts = parts_of(split, Mirror(), counts.tolist(), counts.tolist())
+    parts = parts_of(split, Mirror(), Traffic(counts[0].tolist(), counts[0].tolist(), counts[1].sum(1).tolist()))
     return exchange(partial(moefuse.moe_experts, **options), (x, ids, expert_weights), plan, parts, per_rank)
 
 
@@ -126,6 +128,15 @@ def through_a_mirror(split, x, expert_ids, expert_weights, **options):
 def test_the_pipeline_gives_the_layers_outcome(device, split):
     case = experts_case(device, k=3)
     case.check(partial(through_a_mirror, split), tolerance=2 * case.tolerance)
+
+
+@pytest.mark.parametrize("split", SPLITS, ids=str)
+def test_h_has_no_rows_for_the_slots_of_other_ranks(device, split):
+    case, kept = experts_case(device, k=3, inner=56), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        case.training().forward(partial(through_a_mirror, split))
+    rows = sum(len(each) for each in kept if each.shape[1:] == (2 * 56,))
+    assert rows == case["expert_ids"].numel()
 
 
 FORMS = {

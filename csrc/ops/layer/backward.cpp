@@ -40,12 +40,12 @@ class Backward {
       dh = arguments_.dh ? *arguments_.dh : arguments_.h ? rows_.empty(hidden.width()) : h;
     if (wanted_.down || wanted_.down_lora_a) weighted_act = rows_.empty(hidden.units);
     if (wanted_.expert_weights && !layer_.scale_inputs)
-      slab_sums = empty(layer_.x, {ceil_div(hidden.units, kSlab), layer_.slots()}, real_type(layer_.type));
+      slab_sums = empty(layer_.x, {ceil_div(hidden.units, kSlab), layer_.rows()}, real_type(layer_.type));
     if (!dh && !weighted_act && !slab_sums && !wanted_.down_lora_b) return dh;
 
     if (layer_.type == ScalarType::Half && layer_.expert_weights && !layer_.scale_inputs) {
       weights = rows_.weights();
-      powers = empty(layer_.x, {layer_.slots()}, ScalarType::Float);
+      powers = empty(layer_.x, {layer_.rows()}, ScalarType::Float);
     }
     Input dy = powers                                       ? rows_.sorted(dout, weights, powers)
                : rows_.is_worth_sorting(dout, hidden.units) ? rows_.sorted(dout)
@@ -56,7 +56,7 @@ class Backward {
     gradients_.down_lora_b = b_grad;
     if (thin) {
       project(rows_, dy, *thin, down, Pass::kBackward, Rest::kSkipped,
-              ActivateGrad{hidden, layer_.slots(), h.data_ptr(), weights.data_ptr(), data_of(dh), data_of(weighted_act),
+              ActivateGrad{hidden, layer_.rows(), h.data_ptr(), weights.data_ptr(), data_of(dh), data_of(weighted_act),
                            data_of(slab_sums)},
               nullptr);
       if (wanted_.down_lora_a)
@@ -135,7 +135,7 @@ class Backward {
 
   Tensor sum_groups(const Tensor& bias, const Input& input, const OptionalTensor& weights) {
     const Tensor out = empty_like(bias);
-    rows_.device.run(GroupSum{layer_.experts, layer_.slots(), input.width(), rows_.order.ends, floats(input.values),
+    rows_.device.run(GroupSum{layer_.experts, layer_.rows(), input.width(), rows_.order.ends, floats(input.values),
                               input.values.stride(0), floats(out), input.gather, data_of(weights)});
     return out;
   }

@@ -22,7 +22,7 @@ struct WritingArguments : BackwardArguments {
 void check_kept(const Layer& layer, const BackwardArguments& arguments) {
   const Argument anchor("x", layer.x);
   const auto check = [&](const char* name, const Tensor& tensor, int width) {
-    Argument(name, tensor).has_type(layer.type, "").has_shape({layer.slots(), width}, "[T k, width]").is_with(anchor);
+    Argument(name, tensor).has_type(layer.type, "").has_shape({layer.rows(), width}, "[rows, width]").is_with(anchor);
   };
   Argument("grad", arguments.grad).is_float().has_shape(sizes_of(layer.x), "[..., H], like x").is_with(anchor);
   Argument("plan", arguments.plan)

@@ -81,7 +81,7 @@ std::vector<Tensor> forward(ForwardArguments& arguments) {
 
   Device device(x);
   const Tensor plan = empty(x, {layer.plan_size()}, ScalarType::Int);
-  Tensor h = empty(x, {arguments.keep_h ? layer.slots() : 0, layer.hidden.width()}, layer.type);
+  Tensor h = empty(x, {arguments.keep_h ? layer.rows() : 0, layer.hidden.width()}, layer.type);
   Tensor* const kept_h = arguments.keep_h ? &h : nullptr;
   Rows rows(device, layer, plan);
   rows.in_order = arguments.keep_h || arguments.deterministic;

@@ -15,9 +15,9 @@ constexpr int kLeastRowsForWgrad = 2 * kFp8Block;
 constexpr int kMostRowsForWgrad = 1 << 17;
 
 bool has_fp8_wgrad(const Layer& layer) {
-  if (!layer.fp8 || layer.slots() == 0 || layer.experts == 0 || layer.tokens > kMostRowsForWgrad) return false;
+  if (!layer.fp8 || layer.rows() == 0 || layer.experts == 0 || layer.tokens > kMostRowsForWgrad) return false;
   if (const int forced = overrides().fp8_wgrad; forced >= 0) return forced;
-  return layer.hidden.units >= kLeastUnitsForWgrad && layer.slots() / layer.experts >= kLeastRowsForWgrad;
+  return layer.hidden.units >= kLeastUnitsForWgrad && layer.rows() / layer.experts >= kLeastRowsForWgrad;
 }
 
 uint8_t* bytes_of(const Tensor& tensor) { return static_cast<uint8_t*>(tensor.data_ptr()); }

@@ -138,6 +138,8 @@ void Layer::check_routing() {
     check_slots("expert_weights", *expert_weights, x);
     Argument("expert_weights", *expert_weights).is_float();
   }
+  MOEFUSE_REQUIRE(!max_rows || (!offs && *max_rows >= 0),
+                  "max_rows must be None or, with expert_ids, at least 0, but is ", max_rows.value_or(0));
   tokens = count_rows(x);
   top_k = offs ? 1 : expert_weights->size(x.dim() - 1);
   scale_inputs &= expert_weights.has_value();

@@ -1,6 +1,8 @@
 // The arguments that the experts layer's forward and backward share, and their checks.
 #pragma once
 
+#include <algorithm>
+
 #include "common/epilogue/hidden.h"
 #include "common/routing.h"
 #include "ops/layer/projection.h"
@@ -17,7 +19,8 @@ struct LayerArguments {
   bool interleaved;
   std::optional<double> limit;
   double alpha;
-  bool scale_inputs;  // whether the routing weights multiply the experts' inputs, and not their outputs
+  bool scale_inputs;                // whether the routing weights multiply the experts' inputs, and not their outputs
+  std::optional<int64_t> max_rows;  // the most slots that are not skipped
   bool fp8;
   bool tf32;                           // PyTorch's setting for fp32 products
   std::optional<ScalarType> autocast;  // the type that matrix operands are cast to
@@ -35,6 +38,7 @@ struct LayerArguments {
     visit("", "limit", limit);
     visit("", "alpha", alpha);
     visit("", "scale_inputs", scale_inputs);
+    visit("", "max_rows", max_rows);
     visit("", "fp8", fp8);
     visit("", "tf32", tf32);
     visit("", "autocast", autocast);
@@ -52,6 +56,7 @@ class Layer : public LayerArguments {
   Hidden hidden;
 
   int slots() const { return tokens * top_k; }
+  int rows() const { return std::min<int64_t>(slots(), std::max<int64_t>(max_rows.value_or(slots()), 1)); }
   int64_t plan_size() const { return offs ? 0 : Plan::size(experts, slots()); }
 
   // Checks a float argument that takes part in the products' type.

@@ -28,7 +28,7 @@ class Call {
         product_(rows.times(input, {}, projection.columns(pass))) {
     product_.columns.halves = pass == Pass::kForward && projection.halves;
     product_.bias = data_of(bias_);
-    product_.zero_rest = rest == Rest::kZeros;
+    product_.zero_rest = rest == Rest::kZeros || rows.order.rowless > 0;  // Then too many slots must give NaN.
   }
 
   void on_floats() {

@@ -12,7 +12,8 @@ Rows::Rows(Device& its_device, const Layer& its_layer, const Tensor& plan_data)
   if (layer.offs) {
     order = {layer.experts, layer.slots(), indices(indices_)};
   } else {
-    plan = {layer.experts, layer.tokens, layer.top_k, static_cast<int32_t*>(indices_.data_ptr())};
+    plan = {layer.experts, layer.tokens, layer.top_k, static_cast<int32_t*>(indices_.data_ptr()),
+            layer.slots() - layer.rows()};
     order = plan->order();
   }
 }

@@ -18,7 +18,7 @@ bool takes_torch_products(const Device& device, const Layer& layer) {
   const int forced = overrides().torch_products;
   if (forced >= 0 ? !forced : device.capability() / 10 != 10) return false;
   const auto suits = [](int width) { return width > 0 && width % kMultiple == 0; };
-  const int64_t slabs = int64_t{layer.slots()} * ceil_div(std::max(layer.width, layer.hidden.width()), kSlab);
+  const int64_t slabs = int64_t{layer.rows()} * ceil_div(std::max(layer.width, layer.hidden.width()), kSlab);
   return layer.type == ScalarType::BFloat16 && !layer.fp8 && layer.gate_up.w.is_float() && layer.down.w.is_float() &&
          within(layer.experts - 1, kMostGroups) && suits(layer.width) && suits(layer.hidden.units) && slabs > 0 &&
          slabs >> 30 == 0 && (layer.gate_up.lora.rank() | layer.down.lora.rank()) % kMultiple == 0;

@@ -48,6 +48,7 @@ class Layer(NamedTuple):
     limit: float | None
     alpha: float
     scale_inputs: bool
+    max_rows: int | None
     fp8: bool
     tf32: bool
     autocast: torch.dtype | None

@@ -55,7 +55,7 @@ def _can_follow(weights: Tensor, only_parameters: bool) -> bool:
 cache = Cache()
 
 _SCHEMA_TYPES: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "int", bool: "bool", float: "float"}
-_SCHEMA_TYPES |= {float | None: "float?", torch.dtype | None: "ScalarType?"}
+_SCHEMA_TYPES |= {int | None: "SymInt?", float | None: "float?", torch.dtype | None: "ScalarType?"}
 
 
 def signature(more: dict[str, Any], results: int) -> str:

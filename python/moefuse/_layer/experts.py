@@ -38,6 +38,7 @@ def moe_experts(
     up: Tensor | None = None,
     scale_inputs: bool = False,
     precision: str | None = None,
+    max_rows: int | None = None,
 ) -> Tensor:
     """Sends each token through its experts and sums their weighted outputs.
 
@@ -68,6 +69,7 @@ def moe_experts(
             float32 buffers as in Megatron, instead of returning them.
         scale_inputs: the routing weight multiplies an expert's input and not its output, as in Llama 4.
         precision: "fp8" gives the large products E4M3 operands. All tensors keep their types.
+        max_rows: a bound on the slots that are not skipped. Only so many take memory. More raise, or on a GPU give NaN.
 
     Returns:
         A tensor of the shape and type of x; under autocast, of the autocast type.
@@ -75,7 +77,7 @@ def moe_experts(
     require_tensors(x=x, expert_ids=expert_ids, expert_weights=expert_weights, gate_up=gate_up, down=down)
     first = _projection(gate_up, gate_up_bias, gate_up_lora_a, gate_up_lora_b) + matrices(up)
     second = _projection(down, down_bias, down_lora_a, down_lora_b)
-    options = (number_of(activation), interleaved, limit, alpha, scale_inputs, *_types(x, precision))
+    options = (number_of(activation), interleaved, limit, alpha, scale_inputs, max_rows, *_types(x, precision))
     layer = Layer(x, None, expert_weights, *(first + second + options))
     return _run(layer, ACTIVATIONS[activation], expert_ids, shared, shared_weight, accumulate_into_main_grad)
 
@@ -121,7 +123,7 @@ def grouped_experts(
         )
     first = _projection(gate_up, gate_up_bias, gate_up_lora_a, gate_up_lora_b) + matrices(up)
     second = _projection(down, down_bias, down_lora_a, down_lora_b)
-    options = (number_of(activation), interleaved, limit, alpha, scale_inputs, *_types(x, precision))
+    options = (number_of(activation), interleaved, limit, alpha, scale_inputs, None, *_types(x, precision))
     layer = Layer(x, offs, row_weights, *(first + second + options))
     return _run(layer, ACTIVATIONS[activation], None, None, 1.0, accumulate_into_main_grad)
 
@@ -164,14 +166,14 @@ _OPTIONS = (
     'Tensor? gate_up_bias=None, Tensor? down_bias=None, str activation="swiglu", bool interleaved=False, '
     "float? limit=None, float alpha=1.702, {}Tensor? gate_up_lora_a=None, Tensor? gate_up_lora_b=None, "
     "Tensor? down_lora_a=None, Tensor? down_lora_b=None, bool accumulate_into_main_grad=False, Tensor? up=None, "
-    "bool scale_inputs=False, str? precision=None) -> Tensor"
+    "bool scale_inputs=False, str? precision=None{}) -> Tensor"
 )
 publish(
     moe_experts,
     "(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, Tensor down, *, "
-    + _OPTIONS.format("Tensor? shared=None, float shared_weight=1.0, "),
+    + _OPTIONS.format("Tensor? shared=None, float shared_weight=1.0, ", ", SymInt? max_rows=None"),
 )
 publish(
     grouped_experts,
-    "(Tensor x, Tensor offs, Tensor gate_up, Tensor down, *, Tensor? row_weights=None, " + _OPTIONS.format(""),
+    "(Tensor x, Tensor offs, Tensor gate_up, Tensor down, *, Tensor? row_weights=None, " + _OPTIONS.format("", ""),
 )

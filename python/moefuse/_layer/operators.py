@@ -25,13 +25,17 @@ def add_activation(name: str, gated: bool, namespace: str) -> None:
 
 
 def sizes_of(layer: Layer) -> tuple[int, int, int]:
-    """The numbers of experts, of slots and of columns in h."""
+    """The numbers of experts, of rows and of columns in h."""
     if layer.gate_up.dim() != 3 and not layer.gate_up_format:
         raise ValueError(f"gate_up must have shape [E, 2I, H] or [E, I, H], but has {list(layer.gate_up.shape)}")
     is_prepacked = layer.gate_up_scale is not None and layer.gate_up_format & 15 >= _FIRST_PREPACKED_FORMAT
     outputs = layer.gate_up_scale.shape[2] if is_prepacked else layer.gate_up.shape[1]  # type: ignore[union-attr]
-    slots = layer.x.shape[0] if layer.offs is not None or layer.expert_weights is None else layer.expert_weights.numel()
-    return layer.gate_up.shape[0], slots, outputs * (1 if layer.up is None else 2)
+    rows = _slots(layer) if layer.max_rows is None else torch.sym_min(_slots(layer), torch.sym_max(layer.max_rows, 1))
+    return layer.gate_up.shape[0], rows, outputs * (1 if layer.up is None else 2)
+
+
+def _slots(layer: Layer) -> int:
+    return layer.x.shape[0] if layer.offs is not None or layer.expert_weights is None else layer.expert_weights.numel()
 
 
 @forward.register_fake
@@ -43,14 +47,14 @@ def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
         fields["row_weights"] = fields.pop("expert_weights")
     require_one_device(**{name: value for name, value in fields.items() if isinstance(value, Tensor)})
     x, dtype = layer.x, cast_type(layer.x, layer.autocast)
-    experts, slots, width = sizes_of(layer)
+    experts, rows, width = sizes_of(layer)
 
     def thin(a: Tensor | None) -> Tensor:
-        return x.new_empty((slots, 0 if a is None else a.shape[1]), dtype=dtype)
+        return x.new_empty((rows, 0 if a is None else a.shape[1]), dtype=dtype)
 
     return x.new_empty(x.shape, dtype=dtype), *Kept(
-        h=x.new_empty((slots if more.keep_h else 0, width), dtype=dtype),
-        plan=x.new_empty(experts + 3 * slots if layer.offs is None else 0, dtype=torch.int32),
+        h=x.new_empty((rows if more.keep_h else 0, width), dtype=dtype),
+        plan=x.new_empty(experts + 3 * _slots(layer) if layer.offs is None else 0, dtype=torch.int32),
         gate_up_thin=thin(layer.gate_up_lora_a),
         down_thin=thin(layer.down_lora_a),
     )

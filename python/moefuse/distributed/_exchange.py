@@ -29,10 +29,11 @@ class Split(NamedTuple):
         return len(self.cuts) + 1 + self.own_apart
 
     def plan(self, ids: Tensor, experts_per_rank: int, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-        """Each slot's row, and the numbers of rows to send, [parts, ranks]."""
-        cuts = [int(share * ids.shape[0]) for share in self.cuts]
-        plan, counts = plan_copies(ids, experts_per_rank, ranks, cuts, rank if self.own_apart else -1)
-        return plan, counts
+        """Each slot's row, and the numbers of rows to send and of the slots that those are for, [2, parts, ranks]."""
+        cuts, own = [int(share * ids.shape[0]) for share in self.cuts], rank if self.own_apart else -1
+        plan, rows = plan_copies(ids, experts_per_rank, ranks, cuts, own)
+        _, slots = plan_copies(ids.reshape(-1, 1), experts_per_rank, ranks, [cut * ids.shape[1] for cut in cuts], own)
+        return plan, torch.stack([rows, slots])
 
 
 WHOLE = Split()
@@ -61,6 +62,7 @@ class Part(NamedTuple):
     first_row: int
     sent: list[int]  # Numbers of rows, by rank.
     received: list[int]
+    slots: int  # How many of the received rows' slots are for this rank's experts.
 
     def send(self, rows: Tensor) -> Tensor:
         return rows if self.link is None else self.link.start(rows, self.sent, self.received)
@@ -72,17 +74,24 @@ class Part(NamedTuple):
         return arrivals if self.link is None else self.link.wait(arrivals)
 
 
-def parts_of(split: Split, link: Link, sent: list[list[int]], received: list[list[int]]) -> list[Part]:
-    """`sent` and `received` hold the numbers of rows, by part and rank."""
+class Traffic(NamedTuple):
+    """The fields of all parts."""
+
+    sent: list[list[int]]
+    received: list[list[int]]
+    slots: list[int]
+
+
+def parts_of(split: Split, link: Link, traffic: Traffic) -> list[Part]:
     parts, first_row = [], 0
-    for part in range(split.parts):
-        parts.append(Part(link if part <= len(split.cuts) else None, first_row, sent[part], received[part]))
-        first_row += sum(sent[part])
+    for part, (sent, received, slots) in enumerate(zip(*traffic, strict=True)):
+        parts.append(Part(link if part <= len(split.cuts) else None, first_row, sent, received, slots))
+        first_row += sum(sent)
     return parts
 
 
 def exchange(
-    layer: Callable[[Tensor, Tensor, Tensor], Tensor],
+    layer: Callable[..., Tensor],
     inputs: tuple[Tensor, Tensor, Tensor],
     plan: Tensor,
     parts: list[Part],
@@ -100,7 +109,7 @@ def exchange(
     try:
         for part in parts:
             arrived = _Arrive.apply(*outbound.pop(0), part, in_fp8, trains)
-            rows = layer(*arrived)
+            rows = layer(*arrived, max_rows=part.slots)
             if len(parts) > 1 and not inbound:  # In backward, no part is left to cover the first one's way home.
                 late_wgrad.call_before(rows, arrived[0], partial(_send_home_early, arrived[0].grad_fn))
             inbound.append(_Return.apply(rows, part))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moefuse.distributed._exchange import IN_PARTS
+from moefuse.distributed._exchange import IN_PARTS, Traffic
 from moefuse.distributed._shards import group_named
 from moefuse.nn._recomputation import is_recomputing
 
@@ -46,28 +46,28 @@ class Wishes(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    sent: list[list[int]]  # Tokens of each part, to each rank.
-    received: list[list[int]]  # Tokens of each part, from each rank.
+    traffic: Traffic
     needs_grad: list[bool]  # Whether any rank needs the gradient of its x, and of its routing weights.
 
 
 def shake_hands(group: dist.ProcessGroup, counts: Tensor, wishes: Wishes, terms: Terms) -> Agreement:
-    """`counts` [parts, ranks] holds the numbers of tokens to send. Parts that it lacks are empty."""
+    """`counts` [2, parts, ranks] holds the numbers of tokens to send, and of slots. Parts that it lacks are empty."""
     answer = _shake_hands(counts, [int(each) for each in (*wishes, *terms)], group.group_name)
-    rows = answer[:-3].view(2, PARTS, -1)
+    table = answer[:-3].view(4, PARTS, -1)
     if wishes.is_traced:
-        sent, received = rows[0, 0].tolist(), rows[1, 0].tolist()
-        for count in *sent, *received:
+        sent, received, slots = table[0, 0].tolist(), table[2, 0].tolist(), table[3, 0].sum().item()
+        for count in *sent, *received, slots:
             torch._check(count >= 0)
-        return Agreement([sent], [received], [bool(wishes.needs_dx), bool(wishes.needs_dw)])
-    (sent, received), (parts, *needs_grad) = rows.tolist(), answer[-3:].tolist()
-    return Agreement(sent[:parts], received[:parts], needs_grad)
+        return Agreement(Traffic([sent], [received], [slots]), [bool(wishes.needs_dx), bool(wishes.needs_dw)])
+    parts, *needs_grad = answer[-3:].tolist()
+    sent, _, received, slots = table[:, :parts].tolist()
+    return Agreement(Traffic(sent, received, [sum(by_rank) for by_rank in slots]), needs_grad)
 
 
 @torch.library.custom_op("moefuse::_shake_hands", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _shake_hands(counts: Tensor, fields: Sequence[int], group_name: str) -> Tensor:
-    """On the host: the rows sent and received, [2, PARTS, ranks], then the number of parts and `needs_grad`."""
-    counts = torch.nn.functional.pad(counts, (0, 0, 0, PARTS - len(counts)))
+    """On the host: the counts sent and received, [4, PARTS, ranks], then the number of parts and `needs_grad`."""
+    counts = torch.nn.functional.pad(counts, (0, 0, 0, PARTS - counts.shape[1]))
     rows, (failed, *columns) = _swap(group_named(group_name), counts, [0, *fields])
     if any(failed):
         ranks = [rank for rank, flag in enumerate(failed) if flag]
@@ -84,7 +84,7 @@ def _shake_hands(counts: Tensor, fields: Sequence[int], group_name: str) -> Tens
 
 @_shake_hands.register_fake
 def _fake_shake_hands(counts: Tensor, _fields: Sequence[int], _group_name: str) -> Tensor:
-    return counts.new_empty(2 * PARTS * counts.shape[1] + 3, device="cpu")
+    return counts.new_empty(4 * PARTS * counts.shape[2] + 3, device="cpu")
 
 
 def _require_same_terms(*terms: list[int]) -> None:
@@ -111,7 +111,7 @@ def failing_together(group: dist.ProcessGroup, device: torch.device | str) -> It
     except Exception:
         # A checkpoint ends its recomputation by an exception, which is no failure.
         if _swaps.get() == before and not is_recomputing():
-            nothing = torch.zeros(PARTS, group.size(), dtype=torch.int64, device=device)
+            nothing = torch.zeros(2, PARTS, group.size(), dtype=torch.int64, device=device)
             _swap(group, nothing, [True, *Wishes(), *Terms()])
         raise
 
@@ -134,9 +134,10 @@ def is_tracing_whole() -> bool:
 def _swap(group: dist.ProcessGroup, counts: Tensor, fields: Sequence[int]) -> tuple[Tensor, list[list[int]]]:
     """Sends each rank its counts and the fields. Returns the counts sent and received, and each field by rank."""
     same_for_all = torch.tensor(fields, device="cpu").to(counts.device, non_blocking=True).expand(group.size(), -1)
+    counts = counts.flatten(0, 1)
     outgoing = torch.column_stack([counts.T, same_for_all])
     incoming = torch.empty_like(outgoing)
     _swaps.set(_swaps.get() + 1)
     dist.all_to_all_single(incoming, outgoing, group=group)
     table = torch.cat([counts, incoming.T]).cpu()  # The layer's one wait for the device.
-    return table[: 2 * PARTS].view(2, PARTS, -1), table[2 * PARTS :].tolist()
+    return table[: 4 * PARTS].view(4, PARTS, -1), table[4 * PARTS :].tolist()

@@ -44,6 +44,7 @@ def _run(
     shared: Tensor | None = None,
     shared_weight: float = 1.0,
     accumulate_into_main_grad: bool = False,
+    max_rows: int | None = None,  # The handshake finds the exact number.
     **options: Any,
 ) -> Tensor:
     stacks = {name: value for name, value in options.items() if isinstance(value, Tensor)}
@@ -76,11 +77,11 @@ def _run(
     per_rank = experts // group.size()
     wished = IN_PARTS if wishes.wants_parts else WHOLE
     plan, counts = wished.plan(ids, per_rank, group.rank(), group.size())  # Ahead of the wait, when the host has time.
-    sent, received, needs_grad = shake_hands(group, counts, wishes, terms)
-    split = IN_PARTS if len(sent) > 1 else WHOLE
+    traffic, needs_grad = shake_hands(group, counts, wishes, terms)
+    split = IN_PARTS if len(traffic.sent) > 1 else WHOLE
     if split.parts < wished.parts:  # Another rank is in a whole graph.
         plan, _ = split.plan(ids, per_rank, group.rank(), group.size())
-    parts = parts_of(split, Link(group.group_name), sent, received)
+    parts = parts_of(split, Link(group.group_name), traffic)
     tokens, weights = map(_joining_backward, (tokens, weights), needs_grad)
 
     local_layer = partial(layer, **options | shards)
