@@ -12,7 +12,7 @@ from .tables import Document, trusted
 #: contenders too. The others' repeat those, or time no whole layer.
 LAYER_SUITES = {
     "layer": {"moefuse": "moefuse bf16"},
-    "sonic": {"moefuse": "moefuse bf16", "sonic": "sonic"},
+    "sonic": {"moefuse": "moefuse bf16", "sonic": "SonicMoE"},
     "fp8": {
         "bf16": "moefuse bf16",
         "fp8": "moefuse FP8",
