@@ -59,15 +59,15 @@ int main(int count, char** words) {
   constexpr int64_t kFloats = 0, kSwiglu = 0;
   const auto some = [](const Tensor& tensor) { return std::optional(tensor); };  // for a `Tensor?`
   const auto call_layer = [&](const char* name, int results, const auto&... more) {
-    return call(name, results, x, /*offs*/ kNone, some(weights),                            //
-                some(gate_up), /*scales*/ kNone, kNone, kNone, kFloats,                     //
-                /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,                    //
-                /*up*/ kNone, kNone, kNone, kNone, kFloats,                                 //
-                some(down), /*scales*/ kNone, kNone, kNone, kFloats,                        //
-                /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,                    //
-                kSwiglu, /*interleaved*/ false, /*limit*/ kNone, /*alpha*/ 1.0,             //
-                /*scale_inputs*/ false, /*fp8*/ false, /*tf32*/ false, /*autocast*/ kNone,  //
-                more...);
+    return call(name, results, x, /*offs*/ kNone, some(weights),                 //
+                some(gate_up), /*scales*/ kNone, kNone, kNone, kFloats,          //
+                /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,         //
+                /*up*/ kNone, kNone, kNone, kNone, kFloats,                      //
+                some(down), /*scales*/ kNone, kNone, kNone, kFloats,             //
+                /*bias, LoRA, casts*/ kNone, kNone, kNone, kNone, kNone,         //
+                kSwiglu, /*interleaved*/ false, /*limit*/ kNone, /*alpha*/ 1.0,  //
+                /*scale_inputs*/ false, /*max_rows*/ kNone, /*fp8*/ false,       //
+                /*tf32*/ false, /*autocast*/ kNone, more...);
   };
   const auto kept = call_layer("moefuse::_experts", 5, some(ids), /*shared*/ kNone, /*shared_weight*/ 1.0,
                                /*keep_h*/ true, /*deterministic*/ false);
