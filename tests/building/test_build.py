@@ -200,6 +200,18 @@ def test_strict_builds_refuse_what_others_report(tree, monkeypatch, capfd, name,
         assert complaint in capfd.readouterr().out
 
 
+@needs_nvcc
+def test_a_spill_in_fp8_is_not_laid_to_the_other_kernels(tree, capfd):
+    def slow_kernels(*names):
+        tree.write({"cuda/fault.cu": "".join(SPILLING_KERNEL.replace("spill", name) for name in names)})
+        tree.build()
+        return Recipe.slow_kernels(capfd.readouterr().out)
+
+    assert slow_kernels() is None
+    assert slow_kernels("Fp8Loop") == "the FP8 kernels"
+    assert slow_kernels("Fp8Loop", "HalfLoop") == "the kernels"
+
+
 @pytest.mark.parametrize(
     ("requirement", "expected"),
     [

@@ -86,8 +86,12 @@ class Recipe:
         return _SERIALISED_WGMMA if self.strict else None
 
     @staticmethod
-    def is_slow(nvcc_output: str) -> bool:
-        return re.search(f"{_SERIALISED_WGMMA}|are spilled", nvcc_output) is not None
+    def slow_kernels(nvcc_output: str) -> str | None:
+        """Which kernels ran out of registers, in words. FP8's have the fewest to spare."""
+        lines = [line for line in nvcc_output.splitlines() if re.search(f"{_SERIALISED_WGMMA}|are spilled", line)]
+        if not lines:
+            return None
+        return "the FP8 kernels" if all("Fp8Loop" in line for line in lines) else "the kernels"
 
     def library(self) -> Target:
         """The operators, with no Python in them. One file serves every torch from the targeted version on."""

@@ -77,8 +77,8 @@ class Builder:
             messages = ninja.compile_objects(self.recipe, groups, workshop, self.verbose)
         except BuildError as error:
             raise BuildError((activation and activation.explain(str(error))) or str(error)) from None
-        if activation and self.recipe.is_slow(messages):
-            toolchain.say("the activation is too much for the kernels' registers, which slows them")
+        if activation and (kernels := self.recipe.slow_kernels(messages)):
+            toolchain.say(f"the activation is too much for the registers of {kernels}, which slows them")
         return [workshop / ninja.object_name(self.recipe, file) for group in groups for file in group.files]
 
     def _bind_and_load(self, target: Target, objects: list[Path], workshop: Path) -> Path:
