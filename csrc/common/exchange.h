@@ -82,11 +82,14 @@ struct Envelope {
   DType dtype, weights_dtype;
   bool fp8;  // The values are E4M3 codes, with the scale that the layer would choose. It then finds the same codes.
 
+  MOEFUSE_INLINE int ids_bytes() const { return 4 * top_k; }
+  MOEFUSE_INLINE int weights_bytes() const { return top_k * size_of(weights_dtype); }
+
   MOEFUSE_INLINE int64_t values_end() const { return int64_t{width} * (fp8 ? 1 : size_of(dtype)); }
   MOEFUSE_INLINE int64_t ids() const { return round_up(values_end(), 4); }
-  MOEFUSE_INLINE int64_t scale() const { return ids() + 4 * top_k; }
-  MOEFUSE_INLINE int64_t weights() const { return size() - top_k * size_of(weights_dtype); }
-  MOEFUSE_INLINE int64_t size() const { return round_up(scale() + 4 + top_k * size_of(weights_dtype), kMultiple); }
+  MOEFUSE_INLINE int64_t scale() const { return ids() + ids_bytes(); }
+  MOEFUSE_INLINE int64_t weights() const { return size() - weights_bytes(); }
+  MOEFUSE_INLINE int64_t size() const { return round_up(scale() + 4 + weights_bytes(), kMultiple); }
 };
 
 template <int V>

@@ -19,7 +19,7 @@ class Backward {
 
   // The order frees each large scratch before the next large gradient is allocated.
   Leaves<OptionalTensor> run() {
-    OptionalTensor dh = arguments_.h || arguments_.spent_h ? through_down() : *arguments_.dh;
+    OptionalTensor dh = arguments_.h || arguments_.spent_h ? through_down() : OptionalTensor(arguments_.dh);
     if (dh) through_gate_up({*std::move(dh)});
     return gradients_;
   }
