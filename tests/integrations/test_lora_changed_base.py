@@ -1,6 +1,7 @@
 """However and whenever the base model was changed, what is saved with its adapters brings the whole model back."""
 
 import copy
+import functools
 import shutil
 from pathlib import Path
 
@@ -100,10 +101,15 @@ def test_a_module_that_took_anothers_place_is_saved(tmp_path):
     assert_same(load(tmp_path), model)
 
 
-def test_tied_weights_are_saved_once_and_stay_tied(tmp_path):
+@pytest.fixture
+def tied(tmp_path):
     config = transformers.AutoConfig.from_pretrained(BASE, tie_word_embeddings=True, initializer_range=0.3)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
-    (model := trained(adapted(load(tmp_path / "base")), "embed_tokens")).save_pretrained(tmp_path / "adapters")
+    return tmp_path / "base"
+
+
+def test_tied_weights_are_saved_once_and_stay_tied(tied, tmp_path):
+    (model := trained(adapted(load(tied)), "embed_tokens")).save_pretrained(tmp_path / "adapters")
     assert len(beside_factors(tmp_path / "adapters")) == 1
     assert_same(load(tmp_path / "adapters"), model)
 
@@ -243,6 +249,31 @@ def test_a_model_that_was_loaded_before_register_is_compared_with_its_files(tmp_
     shutil.rmtree(tmp_path / "gone")
     adapted(model).save_pretrained(tmp_path / "whole")
     assert_same(load(tmp_path / "whole"), model)
+
+
+ignores_ties = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+
+
+@ignores_ties
+@pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head", "norm"]}, {"trainable_token_indices": [0, 7]}])
+def test_transformers_loads_what_peft_trains_whole(options, tied, tmp_path):
+    for name in "first", "second":
+        model = trained(with_peft(load(tied), **options), ".default")
+        model.save_pretrained(tmp_path / name)
+    (again := load(tmp_path / "first")).load_adapter(tmp_path / "second", "second")
+    again.set_adapter("second")
+    assert_same(again, model)
+    assert_same(load(tmp_path / "second"), model)
+
+
+def test_transformers_loads_a_classifiers_head(tmp_path):
+    classifier = functools.partial(
+        transformers.AutoModelForSequenceClassification.from_pretrained,
+        experts_implementation="moefuse",
+        pad_token_id=0,
+    )
+    (model := with_peft(classifier(BASE), task_type="SEQ_CLS")).save_pretrained(tmp_path)
+    assert_same(classifier(tmp_path), model)
 
 
 def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):

@@ -1,5 +1,6 @@
 """Makes `save_pretrained` and `Trainer` keep all that was trained in a model on the backend, and bring it back."""
 
+import dataclasses
 import functools
 from collections import defaultdict
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from torch.nn import Parameter
 from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightRenaming
 from transformers.utils import is_accelerate_available
 
 from moefuse.formats import PackedWeights
@@ -145,16 +147,35 @@ def _adapter_state(stock: Any, model: Any, adapter_name: Any = None, state_dict:
         return stock(model, adapter_name, state) | as_floats(changed)
 
 
-def _load_adapter(stock: Any, model: Any, *arguments: Any, **options: Any) -> Any:
-    """Transformers' own replaces the base's parameters that a file brings, which parts those that were tied."""
+def _load_adapter(
+    stock: Any, model: Any, peft_model_id: Any = None, adapter_name: Any = None, *more: Any, **options: Any
+) -> Any:
+    """Transformers' own adds the adapter's layers and then reads its file, which is the step to amend."""
+    model._load_pretrained_model = functools.partial(_read_adapter, type(model)._load_pretrained_model, adapter_name)
+    try:
+        return stock(model, peft_model_id, adapter_name, *more, **options)
+    finally:
+        del model._load_pretrained_model
+
+
+def _read_adapter(stock: Any, adapter: str | None, *, model: Any, load_config: Any, **options: Any) -> Any:
+    """Transformers' own passes over `modules_to_save` and trained tokens, and parts the tied weights that it loads."""
+    if not has_base(model):
+        return stock(model=model, load_config=load_config, **options)
+    from moefuse.lora._peft import keys_of_copies
+
+    keys = keys_of_copies(model, adapter or "default")
+    renamings = [WeightRenaming(f"^{stored}$", own) for stored, own in keys.items()]
+    load_config = dataclasses.replace(load_config, weight_mapping=[*load_config.weight_mapping, *renamings])
     places = defaultdict(list)
-    for module in model.modules() if has_base(model) else ():
+    for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            places[id(parameter)].append((module, name))
-    report = stock(model, *arguments, **options)
-    for first, *others in places.values():  # A file has the first one's key.
-        for module, name in others:
-            setattr(module, name, getattr(*first))
+            places[parameter].append((module, name))
+    report = stock(model=model, load_config=load_config, **options)
+    for before, tied in places.items():
+        loaded = next((each for place in tied if (each := getattr(*place)) is not before), None)
+        for module, name in tied if loaded is not None else ():
+            setattr(module, name, loaded)
     return report
 
 

@@ -86,6 +86,13 @@ def adapter_modules(model: Module) -> list[Module]:
     return [each for layer in layers for name, each in layer.named_children() if name in layer.adapter_layer_names]
 
 
+def keys_of_copies(model: Module, adapter: str) -> dict[str, str]:
+    """The model's key for each key in a file of what this adapter trains whole: `modules_to_save`, and tokens."""
+    wrappers = {path: each for path, each in model.named_modules() if isinstance(each, AuxiliaryTrainingWrapper)}
+    maps = {path: wrapper.adapter_state_dict_load_map(adapter) for path, wrapper in wrappers.items()}
+    return {f"{path}.{stored}": f"{path}.{own}" for path, keys in maps.items() for stored, own in keys.items()}
+
+
 @contextmanager
 def without_adapters(model: Any) -> Iterator[None]:
     """Within it, a Transformers model is as it was before it had adapters."""
