@@ -276,6 +276,15 @@ def test_transformers_loads_a_classifiers_head(tmp_path):
     assert_same(classifier(tmp_path), model)
 
 
+def test_weights_that_transformers_loads_with_adapters_stay_frozen_and_are_saved_again(tmp_path):
+    packed(load()).save_pretrained(base := tmp_path / "base")
+    model = save("peft", with_peft(load(base)).merge_and_unload(), tmp_path / "first")
+    (again := load(base)).load_adapter(tmp_path / "first", is_trainable=True)
+    assert all(each.requires_grad == (".lora_" in name) for name, each in again.named_parameters())
+    load(tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert_same(load(tmp_path / "second"), model)
+
+
 def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), nn.MoE(8, 8, 4, 2))
     again = copy.deepcopy(model)

@@ -159,7 +159,7 @@ def _load_adapter(
 
 
 def _read_adapter(stock: Any, adapter: str | None, *, model: Any, load_config: Any, **options: Any) -> Any:
-    """Transformers' own passes over `modules_to_save` and trained tokens, and parts the tied weights that it loads."""
+    """Transformers' own passes over `modules_to_save` and trained tokens, and unties and unfreezes what it loads."""
     if not has_base(model):
         return stock(model=model, load_config=load_config, **options)
     from moefuse.lora._peft import keys_of_copies
@@ -173,9 +173,11 @@ def _read_adapter(stock: Any, adapter: str | None, *, model: Any, load_config: A
             places[parameter].append((module, name))
     report = stock(model=model, load_config=load_config, **options)
     for before, tied in places.items():
-        loaded = next((each for place in tied if (each := getattr(*place)) is not before), None)
-        for module, name in tied if loaded is not None else ():
-            setattr(module, name, loaded)
+        if (loaded := next((each for place in tied if (each := getattr(*place)) is not before), None)) is None:
+            continue
+        for module, name in tied:
+            setattr(module, name, loaded.requires_grad_(before.requires_grad))
+            remember_changed(module, [name])
     return report
 
 
