@@ -285,6 +285,13 @@ def test_weights_that_transformers_loads_with_adapters_stay_frozen_and_are_saved
     assert_same(load(tmp_path / "second"), model)
 
 
+def test_a_stack_that_a_merge_unpacked_is_saved_once_trained(tmp_path):
+    packed(load()).save_pretrained(base := tmp_path / "base")
+    merged = with_peft(load(base), target_parameters=STACKS[1:]).merge_and_unload()
+    model = save("peft", trained(merged, "gate_up_proj"), tmp_path / "adapters")
+    assert_loads_onto(load(base), tmp_path / "adapters", model)
+
+
 def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), nn.MoE(8, 8, 4, 2))
     again = copy.deepcopy(model)

@@ -24,6 +24,7 @@ from moefuse.lora._changes import (
     remember_changed,
     take_as_base,
     take_tensor_as_base,
+    unpack_as_base,
 )
 from moefuse.lora._files import PREFIX
 from moefuse.lora._layout import is_target, unpack
@@ -38,7 +39,6 @@ from moefuse.lora._projections import (
 )
 from moefuse.lora._state import require_whole, was_loaded
 from moefuse.lora._wrappers import without_inner_names
-from moefuse.nn._packed_modules import unpack_weights
 from moefuse.nn.quantized import QuantizedExperts
 from moefuse.nn.router import Router
 
@@ -111,7 +111,7 @@ def _forward(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
 
 def _merge(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> None:
     """Quantised experts become floats, since rounding the sum again would lose most of what was trained."""
-    unpack_weights(wrapper.get_base_layer(), trainable=False)
+    unpack_as_base(wrapper.get_base_layer(), trainable=False)
     stock(wrapper, *arguments, **options)
     if wraps_experts(wrapper) and runs_on_moefuse(experts := wrapper.get_base_layer()):
         vars(experts)[MERGED] = True

@@ -88,6 +88,14 @@ def note_packing(experts: Module, stacks: Collection[str]) -> None:
         take_tensor_as_base(experts, name, getattr(experts, name).to("meta"))
 
 
+def unpack_as_base(module: Module, trainable: bool) -> None:
+    """Gives a module floats for its packed weights, and notes them before anything can change them."""
+    packed = [name for name, each in module.named_parameters(recurse=False) if isinstance(each, PackedWeights)]
+    unpack_weights(module, trainable)
+    for name in packed if has_base(module) else ():
+        note_change(module, name, getattr(module, name))
+
+
 def remember_changed(model: Module, names: Iterable[str]) -> None:
     """Every later file of the model's adapters then has these tensors too."""
     for path, _, name in (each.rpartition(".") for each in names):
@@ -127,7 +135,7 @@ def make_room(model: Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
             if torch.equal(own.dequantize(stored[key].dtype), stored[key].to(own.device)):
                 del left[key]
             else:
-                unpack_weights(module, trainable=False)
+                unpack_as_base(module, trainable=False)
     return left
 
 

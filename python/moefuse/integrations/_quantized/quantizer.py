@@ -18,9 +18,9 @@ from moefuse.integrations._quantized.loading import Expected, Reader, Step
 from moefuse.integrations._quantized.plan import Dense, Plan, own_stored
 from moefuse.integrations._quantized.schemes import scheme_of, skip
 from moefuse.integrations._quantized.stored import Files, Stored
-from moefuse.lora._changes import has_base, note_changes
+from moefuse.lora._changes import unpack_as_base
 from moefuse.lora._layout import plain_name
-from moefuse.nn._packed_modules import Stack, stacks_of, unpack_weights
+from moefuse.nn._packed_modules import Stack, stacks_of
 
 
 class Quantizer(HfQuantizer):  # type: ignore[misc]
@@ -115,9 +115,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for module in model.modules():
-            unpack_weights(module, trainable=not hasattr(model, "peft_config"))
-        for module in {stack.module for stack in stacks_of(model).values() if has_base(stack.module)}:
-            note_changes(module)  # Their values are seen here first.
+            unpack_as_base(module, trainable=not hasattr(model, "peft_config"))
         self.remove_quantization_config(model)
         return model if dtype is None else model.to(dtype)
 
