@@ -292,6 +292,15 @@ def test_a_stack_that_a_merge_unpacked_is_saved_once_trained(tmp_path):
     assert_loads_onto(load(base), tmp_path / "adapters", model)
 
 
+@ignores_ties
+@pytest.mark.parametrize("copied", ["embed_tokens", "lm_head"])
+def test_a_changed_weight_that_is_tied_to_a_copied_module_is_saved(copied, tied, tmp_path):
+    model = with_peft(trained(load(tied), "embed_tokens"), modules_to_save=[copied])
+    trained(model, ".default").save_pretrained(tmp_path / "adapters")
+    assert_loads_onto(load(tied), tmp_path / "adapters", model)
+    assert_same(load(tmp_path / "adapters"), model)
+
+
 def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), nn.MoE(8, 8, 4, 2))
     again = copy.deepcopy(model)

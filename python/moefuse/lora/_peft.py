@@ -18,6 +18,7 @@ from moefuse.lora._layout import Size, matches, plain_name
 from moefuse.lora._migration import accept_other_keys
 from moefuse.lora._projections import STACKS, projections_of, wraps_experts
 from moefuse.lora._state import base_of, require_fit, require_whole
+from moefuse.lora._wrappers import without_inner_names
 
 
 def attach(model: Any, options: Mapping[str, Any]) -> None:
@@ -77,7 +78,11 @@ def adapter_tensors(model: Any) -> dict[str, Tensor]:
 def changed_base_tensors(model: Module, state: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
     """What has changed or is trained, and PEFT would not save."""
     changed = changed_tensors(model, adapter_modules(model), state)
-    return {key: each for key, each in changed.items() if ".original_module." not in key}  # PEFT saves its own copy.
+    # PEFT saves its own copy of a module in `modules_to_save`, but not of one that is tied to the original.
+    own = {without_inner_names(key): each for key, each in model.named_parameters(remove_duplicate=False)}
+    in_use = {id(each): key for key, each in own.items() if ".original_module." not in key}
+    keys = {key: in_use.get(id(own.get(key))) if ".original_module." in key else key for key in changed}
+    return {stored: changed[key] for key, stored in keys.items() if stored is not None}
 
 
 def adapter_modules(model: Module) -> list[Module]:
