@@ -301,6 +301,13 @@ def test_a_changed_weight_that_is_tied_to_a_copied_module_is_saved(copied, tied,
     assert_same(load(tmp_path / "adapters"), model)
 
 
+def test_a_base_with_trained_tokens_is_saved_from_a_given_state_dict(tmp_path):
+    model = resized(load())
+    model.add_adapter(peft.LoraConfig(target_modules=[], target_parameters=STACKS, trainable_token_indices=[7, 20]))
+    trained(model, ".default").save_pretrained(tmp_path, state_dict=model.state_dict())
+    assert_same(load(tmp_path), model)
+
+
 def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), nn.MoE(8, 8, 4, 2))
     again = copy.deepcopy(model)

@@ -131,7 +131,8 @@ def with_base(model: Any, name: str) -> Iterator[None]:
 
 def base_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """What a state dict is `without_adapters`."""
-    return {plain_name(key).replace(".original_module", ""): state[key] for key in state if not _is_adapters(key)}
+    keys = [key for key in state if not _is_adapters(key)]
+    return {plain_name(key).replace(".original_module", "").replace(".token_adapter", ""): state[key] for key in keys}
 
 
 def active_adapter(model: Module) -> str:
@@ -196,7 +197,7 @@ def _task_head(model: Any) -> list[str]:
 
 
 def _is_adapters(key: str) -> bool:
-    return ".lora_" in key or ".modules_to_save." in key
+    return any(part in key for part in (".lora_", ".modules_to_save.", ".trainable_tokens_"))
 
 
 def _stack_names(model: Module) -> list[str]:
