@@ -90,6 +90,17 @@ def test_llama4s_adapters_fit_the_stock_model(device, tokens, tmp_path):
     assert_same_step(theirs.get_base_model(), again, tokens)
 
 
+def test_llama4s_router_takes_an_adapter(device, tokens):
+    peft = pytest.importorskip("peft")
+    eager, ours = twins(config_of("llama4"), device)
+    for model in eager, ours:
+        torch.manual_seed(0)
+        model.add_adapter(
+            peft.LoraConfig(target_modules=[], target_parameters=["router.weight"], init_lora_weights=False)
+        )
+    assert_same_step(eager, ours, tokens)
+
+
 def test_experts_out_of_reach_are_named():
     _backend._warn_once.cache_clear()
     config = transformers.SwitchTransformersConfig(vocab_size=8, d_model=8, d_ff=8, d_kv=4, num_heads=2, num_experts=2)

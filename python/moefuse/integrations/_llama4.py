@@ -46,7 +46,7 @@ class Llama4TextMoe(stock.Llama4TextMoe):
             return super().forward(hidden_states)
         x = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(x)
-        ids = logits.topk(self.router.top_k).indices
+        ids = logits.topk(self.top_k).indices
         return self.shared_expert(x) + self.experts(x, ids, scores.gather(-1, ids)), logits
 
 
