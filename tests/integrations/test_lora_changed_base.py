@@ -24,6 +24,11 @@ TOKENS = torch.arange(24).view(2, 12) * 7 % 16
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def load(folder=BASE, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="moefuse", **options)
 
@@ -255,6 +260,7 @@ ignores_ties = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 
 
 @ignores_ties
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 @pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head", "norm"]}, {"trainable_token_indices": [0, 7]}])
 def test_transformers_loads_what_peft_trains_whole(options, tied, tmp_path):
     for name in "first", "second":
@@ -306,6 +312,26 @@ def test_a_base_with_trained_tokens_is_saved_from_a_given_state_dict(tmp_path):
     model.add_adapter(peft.LoraConfig(target_modules=[], target_parameters=STACKS, trainable_token_indices=[7, 20]))
     trained(model, ".default").save_pretrained(tmp_path, state_dict=model.state_dict())
     assert_same(load(tmp_path), model)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"init_lora_weights": "pissa"}], ids=str)
+@pytest.mark.parametrize("how", ["peft", "transformers"])
+def test_adapters_on_attention_alone_are_saved_with_the_changes(how, options, tmp_path):
+    model, config = load(), peft.LoraConfig(r=2, target_modules=["q_proj"], **options)
+    if how == "peft":
+        model = peft.get_peft_model(model, config)
+    else:
+        model.add_adapter(config)
+    trained(model, "experts").save_pretrained(tmp_path)
+    assert len(beside_factors(tmp_path)) == 2
+    assert_same(peft.PeftModel.from_pretrained(load(), tmp_path), model)
+    assert_same(load(tmp_path), model)
+
+
+def test_a_model_with_merged_attention_is_not_saved_beside_its_adapters(tmp_path):
+    (model := with_peft(load(), target_parameters=None)).save_pretrained(tmp_path)
+    with pytest.raises(FileExistsError, match="a second time"):
+        model.merge_and_unload().save_pretrained(tmp_path)
 
 
 def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):

@@ -19,7 +19,7 @@ from moefuse.integrations._quantized import require_known_stacks
 from moefuse.lora import _files
 from moefuse.lora._adapters import LoraExperts
 from moefuse.lora._changes import MERGED, REBUILT, as_floats, has_base, note_changes, remember_changed
-from moefuse.lora._projections import runs_on_moefuse, wraps_experts
+from moefuse.lora._projections import has_lora_on_moefuse, runs_on_moefuse, wraps_experts
 from moefuse.lora._state import require_whole
 from moefuse.lora._wrappers import innermost, unwrapped, without_inner_names
 
@@ -60,7 +60,11 @@ def _save_pretrained(
             "save it to another directory"
         )
     save = functools.partial(stock, model, save_directory, is_main_process)
-    if not _has_adapters(model) or (model._hf_peft_config_loaded and _fits_checkpoint(model)):
+    if model._hf_peft_config_loaded:
+        as_it_is = not _saves_changes(model) or _fits_checkpoint(model)
+    else:
+        as_it_is = not _has_adapters(model)
+    if as_it_is:
         save(state_dict, *more, **options)
         return
     from moefuse.lora._peft import base_state, with_base, without_adapters
@@ -110,7 +114,7 @@ def _require_savable(model: Any) -> None:
 def _require_gathered(trainer: Any, model: Any) -> None:
     """Under ZeRO-3, `Trainer` gathers only those parameters of a `PeftModel` that train."""
     plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
-    if getattr(plugin, "zero_stage", None) != 3 or not hasattr(model, "get_base_model") or not _has_adapters(model):
+    if getattr(plugin, "zero_stage", None) != 3 or not hasattr(model, "get_base_model") or not _saves_changes(model):
         return
     from moefuse.lora._peft import changed_base_tensors
 
@@ -135,7 +139,7 @@ def _require_visible_adapters(model: Any) -> None:
 
 def _adapter_state(stock: Any, model: Any, adapter_name: Any = None, state_dict: Any = None) -> Any:
     """Transformers' own leaves out the parameters that were unfrozen, and keeps wrappers' names in the keys."""
-    if not _has_adapters(model):
+    if not _saves_changes(model):
         return stock(model, adapter_name, state_dict)
     from moefuse.lora._peft import changed_base_tensors
 
@@ -242,6 +246,11 @@ def _restore_converted(model: Any, folder: Path) -> bool:
 def _is_sharded(trainer: Any) -> bool:
     """FSDP and DeepSpeed resume from files of their own, which have the model's keys."""
     return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+
+
+def _saves_changes(model: Any) -> bool:
+    """Whether its file of adapters holds the changes to its base too."""
+    return _has_adapters(model) or has_lora_on_moefuse(model)
 
 
 def _has_adapters(model: Any) -> bool:

@@ -33,6 +33,7 @@ from moefuse.lora._projections import (
     STACKS,
     call_with_factors,
     factor_arguments,
+    has_lora_on_moefuse,
     runs_on_moefuse,
     takes_factors,
     wraps_experts,
@@ -113,14 +114,13 @@ def _merge(stock: Any, wrapper: Any, *arguments: Any, **options: Any) -> None:
     """Quantised experts become floats, since rounding the sum again would lose most of what was trained."""
     unpack_as_base(wrapper.get_base_layer(), trainable=False)
     stock(wrapper, *arguments, **options)
-    if wraps_experts(wrapper) and runs_on_moefuse(experts := wrapper.get_base_layer()):
-        vars(experts)[MERGED] = True
 
 
 def _note_before_merge(stock: Any, layer: Any, *arguments: Any, **options: Any) -> None:
     base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
     if has_base(base) and not layer.merged:
         note_change(base, name, getattr(base, name))
+        vars(base)[MERGED] = True
     stock(layer, *arguments, **options)
 
 
@@ -191,7 +191,4 @@ def _load_adapter_state(stock: Any, model: Any, tensors: Any, *arguments: Any, *
 
 
 def _is_ours_to_save(model: Any) -> bool:
-    return any(
-        isinstance(each, Router) or (wraps_experts(each) and runs_on_moefuse(each.get_base_layer()))
-        for each in model.modules()
-    )
+    return has_lora_on_moefuse(model) or any(isinstance(each, Router) for each in model.modules())

@@ -25,7 +25,7 @@ _KNOWN, _CHANGED = "_checksums_of_base", "_changed_with_adapters"
 #: A module has this attribute if its checkpoint has no place for one of its tensors, as it now is.
 REBUILT = "_does_not_fit_checkpoint"
 
-#: A module of experts has this attribute once it has had adapters merged into it.
+#: A module has this attribute once it has had adapters merged into it.
 MERGED = "_has_merged_adapters"
 
 

@@ -61,6 +61,11 @@ def runs_on_moefuse(module: Any) -> bool:
     return is_ours(module) or (is_transformers_experts(module) and on_backend(module.config))
 
 
+def has_lora_on_moefuse(model: torch.nn.Module) -> bool:
+    """Whether its experts run on moefuse, and PEFT's LoRA adapts them or any other part of it."""
+    return any(map(runs_on_moefuse, model.modules())) and any("lora_A" in each._modules for each in model.modules())
+
+
 def projections_of(module: Any) -> dict[str, Projection]:
     """The module's stacks by attribute, in the order of STACKS. Empty unless it is a module of experts."""
     if isinstance(module, QuantizedExperts):
