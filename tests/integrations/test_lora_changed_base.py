@@ -334,6 +334,23 @@ def test_a_model_with_merged_attention_is_not_saved_beside_its_adapters(tmp_path
         model.merge_and_unload().save_pretrained(tmp_path)
 
 
+@ignores_ties
+@pytest.mark.filterwarnings("ignore:Input and output embeddings are no longer tied")
+def test_a_head_that_a_merge_untied_is_not_loaded_into_the_embeddings(tied, tmp_path):
+    copied = {"modules_to_save": ["lm_head"]}
+    merged = trained(with_peft(load(tied), **copied), ".default").merge_and_unload()
+    with pytest.raises(ValueError, match=r"lm_head\.weight is tied in the model's checkpoint"):
+        with_peft(merged)
+
+    (model := with_peft(copy.deepcopy(merged), **copied)).save_pretrained(tmp_path / "copied")
+    assert_loads_onto(load(tied), tmp_path / "copied", model)
+
+    adapted(merged).save_pretrained(tmp_path / "whole")
+    assert_same(load(tmp_path / "whole"), merged)
+    with pytest.raises(ValueError, match="save and reload the base"):
+        lora.save_adapters(merged, tmp_path / "alone")
+
+
 def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), nn.MoE(8, 8, 4, 2))
     again = copy.deepcopy(model)

@@ -78,11 +78,11 @@ def _save_pretrained(
 
 def _fits_checkpoint(model: Any) -> bool:
     """Whether its checkpoint and a file of adapters, with the tensors that have changed, make up the whole model."""
-    from moefuse.lora._peft import adapter_modules
+    from moefuse.lora._peft import adapter_modules, untied_weight
 
     read_base(model)
     note_changes(model, adapter_modules(model))
-    return bool(model.name_or_path) and not _is_marked(model, REBUILT)
+    return bool(model.name_or_path) and not _is_marked(model, REBUILT) and untied_weight(model) is None
 
 
 def _is_marked(model: Any, mark: str) -> bool:

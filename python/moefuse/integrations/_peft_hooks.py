@@ -149,6 +149,9 @@ def _wrap_model(
     """PEFT's own replaces the configuration that a model has, so that its adapters would be frozen or not saved."""
     if any(isinstance(module, LoraExperts) for module in model.modules()):
         raise ValueError(_FROZEN)
+    is_trained = isinstance(peft_config, peft.LoraConfig) and not peft_config.inference_mode
+    if is_trained and any(map(runs_on_moefuse, model.modules())):
+        _peft.require_tied(model, peft_config)
     _peft.put_stacks_in_order(model)
     if not any(map(wraps_experts, model.modules())) or not getattr(model, "_hf_peft_config_loaded", False):
         stock(self, model, peft_config, adapter_name, *arguments, **options)

@@ -4,20 +4,22 @@ import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import peft
+import torch
 from peft.tuners.tuners_utils import BaseTunerLayer, cast_adapter_dtype
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor
 from torch.nn import Module
 
 from moefuse.lora._changes import as_floats, changed_tensors, make_room, remember_changed
+from moefuse.lora._checksums import has_values
 from moefuse.lora._files import lora_options, unsupported_options
-from moefuse.lora._layout import Size, matches, plain_name
+from moefuse.lora._layout import Size, is_target, matches, plain_name
 from moefuse.lora._migration import accept_other_keys
 from moefuse.lora._projections import STACKS, projections_of, wraps_experts
-from moefuse.lora._state import base_of, require_fit, require_whole
+from moefuse.lora._state import base_of, require_fit, require_whole, was_loaded
 from moefuse.lora._wrappers import without_inner_names
 
 
@@ -52,6 +54,7 @@ def contents(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     name = active_adapter(model)
     if not adapted_stacks(model, name):
         raise ValueError("model has no adapters on its experts")
+    require_tied(model, model.peft_config[name])
     state = model.state_dict(keep_vars=True)
     others = changed_base_tensors(model, state)
     require_whole(others | {key: tensor for key, tensor in state.items() if ".lora_" in key})
@@ -83,6 +86,30 @@ def changed_base_tensors(model: Module, state: Mapping[str, Tensor] | None = Non
     in_use = {id(each): key for key, each in own.items() if ".original_module." not in key}
     keys = {key: in_use.get(id(own.get(key))) if ".original_module." in key else key for key in changed}
     return {stored: changed[key] for key, stored in keys.items() if stored is not None}
+
+
+def untied_weight(model: Module, config: Any = None) -> str | None:
+    """One that its checkpoint ties to another, and that now differs from it. A file would load both into one tensor.
+
+    The `modules_to_save` of `config` are stored apart from the base, and so do not count.
+    """
+    own = base_state({without_inner_names(key): each for key, each in model.named_parameters(remove_duplicate=False)})
+    for pair in getattr(model, "all_tied_weights_keys", {}).items() if was_loaded(model) else ():
+        first, second = (cast(Tensor, own.get(key)) for key in pair)
+        copied = any(is_target(key.rpartition(".")[0], getattr(config, "modules_to_save", None) or ()) for key in pair)
+        if first is second or copied or not (has_values(first) and has_values(second)):
+            continue
+        if not torch.equal(first, second.to(first)):
+            return str(pair[0])
+    return None
+
+
+def require_tied(model: Module, config: Any) -> None:
+    if (key := untied_weight(model, config)) is not None:
+        raise ValueError(
+            f"{key} is tied in the model's checkpoint but no longer in the model, which a file of adapters cannot "
+            "say: save and reload the base model before adding adapters"
+        )
 
 
 def adapter_modules(model: Module) -> list[Module]:
