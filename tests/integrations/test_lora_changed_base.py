@@ -351,6 +351,11 @@ def test_a_head_that_a_merge_untied_is_not_loaded_into_the_embeddings(tied, tmp_
         lora.save_adapters(merged, tmp_path / "alone")
 
 
+def test_adaloras_ranks_do_not_pass_for_the_bases(tmp_path):
+    peft.get_peft_model(load(), peft.AdaLoraConfig(target_modules=["q_proj"], total_step=5)).save_pretrained(tmp_path)
+    assert not beside_factors(tmp_path)
+
+
 def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), nn.MoE(8, 8, 4, 2))
     again = copy.deepcopy(model)

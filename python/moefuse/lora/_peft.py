@@ -115,7 +115,8 @@ def require_tied(model: Module, config: Any) -> None:
 def adapter_modules(model: Module) -> list[Module]:
     """Those that hold PEFT's own tensors."""
     layers = [module for module in model.modules() if isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper))]
-    return [each for layer in layers for name, each in layer.named_children() if name in layer.adapter_layer_names]
+    holders = [(layer, (*layer.adapter_layer_names, *layer.other_param_names)) for layer in layers]
+    return [each for layer, names in holders for name, each in layer.named_children() if name in names]
 
 
 def keys_of_copies(model: Module, adapter: str) -> dict[str, str]:
