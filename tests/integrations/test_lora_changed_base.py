@@ -356,6 +356,14 @@ def test_adaloras_ranks_do_not_pass_for_the_bases(tmp_path):
     assert not beside_factors(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_pissa_is_subtracted_once_from_a_base_that_is_saved_beside_it(tmp_path):
+    (model := resized(load())).add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa"))
+    model.save_pretrained(tmp_path)
+    assert_same(load(tmp_path), model)
+    assert_same(peft.PeftModel.from_pretrained(resized(load()), tmp_path), model)
+
+
 def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), nn.MoE(8, 8, 4, 2))
     again = copy.deepcopy(model)

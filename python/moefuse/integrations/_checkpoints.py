@@ -67,11 +67,12 @@ def _save_pretrained(
     if as_it_is:
         save(state_dict, *more, **options)
         return
-    from moefuse.lora._peft import base_state, with_base, without_adapters
+    from moefuse.lora._peft import base_state, note_residuals, with_base, without_adapters
 
     with without_adapters(model):
         save(state_dict and base_state(state_dict), *more, **options)
     if model._hf_peft_config_loaded:  # Deleted adapters leave their empty layers.
+        note_residuals(model)
         with with_base(model, str(Path(save_directory).absolute())):
             save(state_dict, *more, **options)
 

@@ -144,6 +144,15 @@ def without_adapters(model: Any) -> Iterator[None]:
             parent._modules[name] = child
 
 
+def note_residuals(model: Any) -> None:
+    """PiSSA and its like change the base at each load. A saved base has had that, so the file must undo the second."""
+    inits = {name: getattr(config, "init_lora_weights", True) for name, config in model.peft_config.items()}
+    changing = {name for name, init in inits.items() if unsupported_options({"init_lora_weights": init})}
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer) and not changing.isdisjoint(layer.r):
+            remember_changed(layer.get_base_layer(), ["weight"])
+
+
 @contextmanager
 def with_base(model: Any, name: str) -> Iterator[None]:
     """Within it, the configurations of the model's adapters name this checkpoint as their base."""
