@@ -364,6 +364,18 @@ def test_pissa_is_subtracted_once_from_a_base_that_is_saved_beside_it(tmp_path):
     assert_same(peft.PeftModel.from_pretrained(resized(load()), tmp_path), model)
 
 
+@ignores_ties
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("part", ["o_proj", "embed_tokens"])
+def test_an_adapter_on_a_tied_head_is_saved_and_saved_again(part, tied, tmp_path):
+    model = trained(load(tied), part)
+    model.add_adapter(peft.LoraConfig(target_modules=["lm_head"], target_parameters=STACKS, init_lora_weights=False))
+    model.save_pretrained(tmp_path / "first")
+    load(tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert len(beside_factors(tmp_path / "second")) == 2
+    assert_same(load(tmp_path / "second"), model)
+
+
 def test_a_model_of_moefuses_modules_keeps_its_changes(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), nn.MoE(8, 8, 4, 2))
     again = copy.deepcopy(model)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 from torch.nn import Parameter
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightRenaming
+from transformers.pytorch_utils import id_tensor_storage
 from transformers.utils import is_accelerate_available
 
 from moefuse.formats import PackedWeights
@@ -19,6 +20,7 @@ from moefuse.integrations._quantized import require_known_stacks
 from moefuse.lora import _files
 from moefuse.lora._adapters import LoraExperts
 from moefuse.lora._changes import MERGED, REBUILT, as_floats, has_base, note_changes, remember_changed
+from moefuse.lora._checksums import has_values
 from moefuse.lora._projections import has_lora_on_moefuse, runs_on_moefuse, wraps_experts
 from moefuse.lora._state import require_whole
 from moefuse.lora._wrappers import innermost, unwrapped, without_inner_names
@@ -149,7 +151,10 @@ def _adapter_state(stock: Any, model: Any, adapter_name: Any = None, state_dict:
     with unwrapped(model):
         changed = changed_base_tensors(model, state) if state else {}  # Ranks that do not write may get an empty one.
         require_whole({key: tensor for key, tensor in changed.items() if key not in state})
-        return stock(model, adapter_name, state) | as_floats(changed)
+        tensors = stock(model, adapter_name, state) | as_floats(changed)
+    # PEFT stores an adapted embedding or head too, and safetensors refuses a tied weight under both of its names.
+    uses = Counter(map(id_tensor_storage, tensors.values()))
+    return {key: each.clone() if uses[id_tensor_storage(each)] > 1 else each for key, each in tensors.items()}
 
 
 def _load_adapter(
@@ -182,7 +187,8 @@ def _read_adapter(stock: Any, adapter: str | None, *, model: Any, load_config: A
             continue
         for module, name in tied:
             setattr(module, name, loaded.requires_grad_(before.requires_grad))
-            remember_changed(module, [name])
+            if not has_values(before):  # There is no checksum to show the change.
+                remember_changed(module, [name])
     return report
 
 
