@@ -88,6 +88,19 @@ def test_a_compiled_model_runs_the_exchange_eagerly(device):
         assert_same(layer.get_parameter(name).grad, parameter.grad, 1e-5, name)
 
 
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "frozen"])
+@two_ranks
+@on_every_rank
+def test_a_layer_that_does_not_train_compiles_whole(device, mode):
+    torch.compiler.reset()
+    single = MoE(HIDDEN, INNER, EXPERTS, TOP_K).requires_grad_(mode != "frozen")
+    layer = torch.compile(ExpertParallel(copy.deepcopy(single)), fullgraph=True, dynamic=True, backend="aot_eager")
+    with getattr(torch, mode, torch.enable_grad)():
+        for tokens in 5, 11:
+            x = torch.randn(tokens + dist.get_rank(), HIDDEN)
+            assert_same(layer(x), single(x), 1e-5, "out")
+
+
 def all_to_alls(run):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         run()

@@ -208,7 +208,9 @@ class _Collect(torch.autograd.Function):
     """Sums what `_Return` gave for each part."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Tensor, parts: list[Part], *inbound: Tensor) -> Tensor:
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        # Where nothing trains, Dynamo leaves out `ctx` if the call has as many arguments as this has parameters.
+        plan, parts, *inbound = arguments
         ctx.plan, ctx.parts = plan, parts
         out: Tensor = sum_copies(plan, [part.wait(each) for part, each in zip(parts, inbound[1::2], strict=True)])
         return out
