@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from typing import ClassVar
 from unittest import mock
 
 import pytest
@@ -115,6 +116,41 @@ def test_a_recomputation_that_ends_early_leaves_no_rows_under_way(device):
     with mock.patch.object(_layer, "WORK_FOR_PARTS", 0), Schedule() as schedule:
         checkpoint(case.forward, use_reentrant=False).backward(case.grad)
     assert len(schedule.under_way_at_layer) == 3 * PARTS and schedule.under_way == 0
+
+
+class SlowLink(Link):
+    """Its rows are NaN until they are waited for."""
+
+    under_way: ClassVar[dict[int, torch.Tensor]] = {}
+
+    def start(self, rows, leaving, arriving):
+        arrived = super().wait(super().start(rows, leaving, arriving))
+        arrivals = torch.full_like(arrived, torch.nan if rows.is_floating_point() else 255)
+        self.under_way[arrivals.data_ptr()] = arrived
+        return arrivals
+
+    def wait(self, arrivals):
+        if (arrived := self.under_way.pop(arrivals.data_ptr(), None)) is not None:
+            arrivals.data.copy_(arrived)
+        return arrivals
+
+
+@pytest.mark.parametrize("work_for_parts", [0, 10**9], ids=["in_parts", "whole"])
+@two_ranks
+@on_every_rank
+def test_anomaly_detection_reads_no_rows_that_are_under_way(device, work_for_parts):
+    case = whole_case(device)
+    slow = mock.patch.multiple(_layer, Link=SlowLink, WORK_FOR_PARTS=work_for_parts)
+    with slow, torch.autograd.set_detect_anomaly(True):
+        check_outcome(own_part(case).run(), case, case.tolerance)
+
+
+@two_ranks
+@on_every_rank
+def test_anomaly_detection_finds_nan_in_a_shards_gradient(device):
+    down = own_part(whole_case(device)).training("down")["down"]
+    with torch.autograd.set_detect_anomaly(True), raises_naming("returned nan"):
+        (down * torch.nan).sum().backward()
 
 
 class Schedule(TorchDispatchMode):

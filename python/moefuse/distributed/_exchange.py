@@ -184,7 +184,7 @@ def _send_home_early(arrival: Any, *grads: Tensor) -> None:
 
 def _send_home(arrival: Any, *grads: Tensor) -> list[Tensor | None]:
     return [
-        _made_from(arrival.part.send_back(grad.detach()), grad) if trains else None
+        _as_gradient(arrival.part, arrival.part.send_back(grad.detach()), grad) if trains else None
         for grad, trains in zip(grads, arrival.trains, strict=True)
     ]
 
@@ -221,7 +221,7 @@ class _Collect(torch.autograd.Function):
         grads: list[Tensor | None] = []
         for part in reversed(ctx.parts):
             arrivals = part.send(spread_copies(ctx.plan, tokens, part.first_row, sum(part.sent)))
-            grads = [_made_from(arrivals, grad), None, *grads]
+            grads = [_as_gradient(part, arrivals, grad), None, *grads]
         return None, None, *grads
 
 
@@ -236,6 +236,12 @@ def _in_runs(length: int, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
 def _differentiate_only(ctx: Any, outputs: Sequence[Tensor], flags: Sequence[bool]) -> None:
     ctx.mark_non_differentiable(*[output for output, flag in zip(outputs, flags, strict=True) if not flag])
     ctx.set_materialize_grads(False)
+
+
+def _as_gradient(part: Part, arrivals: Tensor, source: Tensor) -> Tensor:
+    """Autograd passes it on unread, unless it is detecting anomalies. A second wait does nothing."""
+    is_read = not torch.compiler.is_compiling() and torch.is_anomaly_enabled()
+    return _made_from(part.wait(arrivals) if is_read else arrivals, source)
 
 
 def _made_from(gradient: Tensor, *sources: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 They hand lists of tensors to operators, and DTensor refuses a list that mixes it with plain tensors or with another
 mesh. The rules here make one call for each mesh instead. They decline all other calls, which DTensor serves as ever.
+One more rule serves anomaly detection, for whose operator DTensor has none.
 """
 
 import re
@@ -70,6 +71,11 @@ def _stack_norms(_cls: type, operator: Any, _types: Any, arguments: Any, options
     return operator([wholes[place] for place in sorted(wholes)], *rest, **options or {})
 
 
+def _ask_own_shard(_cls: type, operator: Any, _types: Any, arguments: Any, _options: Any) -> Any:
+    """Anomaly detection asks whether a gradient has any NaN. As for a plain one, each rank answers for its own."""
+    return operator(arguments[0]._local_tensor)
+
+
 def _refuse_local_norms(optimizer: torch.optim.Optimizer, *_arguments: Any) -> None:
     """PyTorch's Adafactor reads norms with `item`, which gives that of the rank's own shard."""
     if isinstance(optimizer, torch.optim.Adafactor):
@@ -86,3 +92,4 @@ def register() -> None:
     for name in filter(_LIST_OPERATORS.fullmatch, torch._C._dispatch_get_all_op_names()):
         torch.library.register_torch_dispatch(name, DTensor, _once_for_each_mesh)
     torch.library.register_torch_dispatch("aten::stack", DTensor, _stack_norms)
+    torch.library.register_torch_dispatch("aten::_is_any_true", DTensor, _ask_own_shard)
