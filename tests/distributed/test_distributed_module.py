@@ -165,6 +165,26 @@ def test_main_grad_gets_the_mean_gradient(device, local):
         assert layer.experts.get_parameter(name).grad is None
 
 
+@two_ranks
+@on_every_rank
+def test_main_grad_keeps_the_exchange_out_of_a_graph_that_could_hold_it(device):
+    torch.compiler.reset()
+    single, x = MoE(HIDDEN, INNER, EXPERTS, TOP_K), torch.randn(2, 9, HIDDEN)
+    layer, own = ExpertParallel(copy.deepcopy(single)), x[dist.get_rank()]
+    layer.experts.accumulate_into_main_grad = True
+    for weight in layer.experts.parameters():
+        weight.main_grad = torch.zeros_like(weight)
+    whole = torch.compile(layer, fullgraph=True, backend="eager")
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="never with accumulate_into_main_grad"):
+        whole(own)
+    with torch.no_grad():
+        assert_same(whole(own), single(own), 1e-5, "out")
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        (torch.compile(layer, backend="aot_eager")(own).square().sum() + single(x).square().sum() / 2).backward()
+    for name, weight in single.experts.named_parameters():
+        assert_same(layer.experts.get_parameter(name).main_grad, weight.grad, 1e-4, name)
+
+
 @on_every_rank
 def test_a_wrong_layer_or_input_raises_on_every_rank(device):
     def moe(**changes):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from moefuse._layer.arguments import STACKS
 from moefuse._library import autocast_type, cast_type, require_one_device, require_tensors
 from moefuse.distributed._exchange import IN_PARTS, WHOLE, Link, exchange, parts_of
 from moefuse.distributed._handshake import FLOAT_TYPES, Terms, Wishes, failing_together, is_tracing_whole, shake_hands
@@ -22,13 +23,21 @@ WORK_FOR_PARTS = 10**11
 
 def run_sharded(layer: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> Tensor:
     """`layer` is `moe_experts`. Every tensor among its `options` but `shared` has the experts on its first axis."""
-    if torch.compiler.is_compiling() and is_tracing_whole():
+    if torch.compiler.is_compiling() and is_tracing_whole() and not _adds_to_main_grad(options):
         return _run(layer, *inputs, **options)
     out: Tensor = _run_eagerly(layer, *inputs, **options)
     return out
 
 
-@torch.compiler.disable  # The sizes of the messages depend on the routing.
+def _adds_to_main_grad(options: dict[str, Any]) -> bool:
+    trains = any(getattr(options.get(name), "requires_grad", False) for name in STACKS)
+    return options.get("accumulate_into_main_grad", False) and trains and torch.is_grad_enabled()
+
+
+@torch.compiler.disable(
+    reason="sharded experts are part of a graph only if it can hold sizes that depend on the routing, as with "
+    "fullgraph=True, and never with accumulate_into_main_grad"
+)
 def _run_eagerly(layer: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> Tensor:
     gate_up = stored(options["gate_up"])
     with failing_together(expert_group(gate_up), gate_up.device):
@@ -54,7 +63,7 @@ def _run(
     _check_weights(stacks, gate_up, options["down"])
     require_even_split(experts, group.size())
     shards = {
-        name: local_experts(name, stack, gate_up, accumulate_into_main_grad and name in ("gate_up", "up", "down"))
+        name: local_experts(name, stack, gate_up, accumulate_into_main_grad and name in STACKS)
         for name, stack in stacks.items()
     }
 

@@ -153,7 +153,6 @@ def _main_grad(name: str, weight: DTensor) -> Tensor:
     return buffer
 
 
-@torch.compiler.disable
 def _into_main_grad(shard: Tensor, name: str, weight: DTensor, reduction: tuple[Any, ...]) -> Any:
     if hasattr(weight, "grad_added_to_main_grad"):  # Megatron's hook adds a gradient that is not marked as added.
         return _AverageGradient.apply(shard, weight, reduction, None)
