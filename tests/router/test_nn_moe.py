@@ -248,6 +248,18 @@ def test_a_used_layer_can_be_copied(device):
         assert torch.equal(other(x), want)
 
 
+def test_a_layer_with_coefficients_may_be_called_twice_in_a_graph_for_every_size(device):
+    torch.compiler.reset()
+    moe, (x, mask) = make(device, balance_coefficient=0.5, z_coefficient=0.1), batch(device)
+
+    def twice(x):
+        return moe(x + moe(x, mask), mask).square().sum()
+
+    compiled = torch.compile(twice, fullgraph=True, dynamic=True, backend="aot_eager")
+    got, want = (torch.autograd.grad(call(x), moe.router.weight)[0] for call in (compiled, twice))
+    assert_close(got, want, 1e-5)
+
+
 @pytest.mark.parametrize("losses_inside", [False, True])
 def test_one_compilation_serves_every_size(device, losses_inside):
     torch.compiler.reset()

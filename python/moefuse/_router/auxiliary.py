@@ -15,8 +15,13 @@ def route_with_losses(
     logits: Tensor, mask: Tensor | None, loss_scale: Tensor, balance: float, z: float, *options: Any
 ) -> Any:
     """`options` are the rest of `_route`'s arguments. Forward only routes: the losses' values are not needed."""
-    transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-    function: Any = _ForTransforms if transformed else _RouteWithLosses
+    function: Any = _RouteWithLosses
+    if torch.compiler.is_compiling():
+        # Dynamo binds a symbolic float to the subgraph that first uses it, where a second call cannot reach it.
+        balance, z = float(balance), float(z)
+        options = tuple([float(each) if isinstance(each, float) else each for each in options])
+    elif torch._C._are_functorch_transforms_active():
+        function = _ForTransforms
     return function.apply(logits, mask, loss_scale, balance, z, *options)
 
 
