@@ -132,6 +132,22 @@ def test_a_selective_checkpoint_keeps_the_exchange_and_compiles_whole(device, co
         assert compiled or all_to_alls(lambda: call(x).backward()) == 11
 
 
+@two_ranks
+@on_every_rank
+def test_a_rank_without_tokens_repeats_the_same_exchanges_in_a_compiled_checkpoint(device):
+    torch.compiler.reset()
+    single, whole = MoE(HIDDEN, INNER, EXPERTS, TOP_K), torch.randn(9, HIDDEN, requires_grad=True)
+    layer, x = ExpertParallel(copy.deepcopy(single)), whole.detach()[: 0 if is_last() else None].requires_grad_()
+
+    def call(x):
+        return checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False)  # Backward needs the layer's output.
+
+    (torch.compile(call, fullgraph=True, backend="aot_eager")(x).sum() + single(whole).sin().sum()).backward()
+    torch.testing.assert_close(x.grad, whole.grad[: len(x)])
+    for name, weight in single.experts.named_parameters():
+        assert_same(layer.experts.get_parameter(name).grad, weight.grad / 2, 1e-5, name)
+
+
 @cpu_worlds
 @on_every_rank
 def test_new_weights_differ_from_shard_to_shard_and_agree_between_copies(device):

@@ -9,6 +9,10 @@ from moefuse.distributed._training import clip_grad_norm_, data_parallel, parame
 __all__ = ["EXCHANGE_OPERATORS", "ExpertParallel", "clip_grad_norm_", "data_parallel", "parameter_groups"]
 
 #: A selective checkpoint that keeps the results of these repeats no exchange.
-EXCHANGE_OPERATORS = [torch.ops.moefuse._shake_hands.default, torch.ops._c10d_functional.all_to_all_single.default]
+EXCHANGE_OPERATORS = [
+    torch.ops.moefuse._shake_hands.default,
+    torch.ops._c10d_functional.all_to_all_single.default,
+    torch.ops.moefuse._copy_after.default,
+]
 
 _mixed_lists.register()

@@ -211,8 +211,9 @@ class _Collect(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         # Where nothing trains, Dynamo leaves out `ctx` if the call has as many arguments as this has parameters.
         plan, parts, *inbound = arguments
-        ctx.plan, ctx.parts = plan, parts
-        out: Tensor = sum_copies(plan, [part.wait(each) for part, each in zip(parts, inbound[1::2], strict=True)])
+        arrived = [part.wait(each) for part, each in zip(parts, inbound[1::2], strict=True)]
+        ctx.plan, ctx.parts = _copy_after(plan, arrived) if torch.compiler.is_compiling() else plan, parts
+        out: Tensor = sum_copies(plan, arrived)
         return out
 
     @staticmethod
@@ -223,6 +224,19 @@ class _Collect(torch.autograd.Function):
             arrivals = part.send(spread_copies(ctx.plan, tokens, part.first_row, sum(part.sent)))
             grads = [_as_gradient(part, arrivals, grad), None, *grads]
         return None, None, *grads
+
+
+@torch.library.custom_op("moefuse::_copy_after", mutates_args=())
+def _copy_after(plan: Tensor, arrived: Sequence[Tensor]) -> Tensor:
+    """A plan for backward that makes a compiled checkpoint repeat the whole forward exchange first.
+
+    Each rank's compiler would otherwise choose by itself. With no tokens it keeps what follows the layer, which takes
+    no memory, and so leaves out or puts off all-to-alls that the other ranks make.
+    """
+    return plan.clone()
+
+
+_copy_after.register_fake(lambda plan, _arrived: torch.empty_like(plan))
 
 
 def _stub(like: Tensor, rows: int) -> Tensor:
