@@ -219,6 +219,16 @@ def test_a_second_derivative_is_refused_and_not_left_out(device, first):
         torch.autograd.grad(penalty, case["x"])
 
 
+@two_ranks
+@on_every_rank
+def test_torch_func_is_refused_and_the_group_lives_on(device):
+    whole = whole_case(device)
+    case = own_part(whole)
+    with raises_naming("torch.func", "sharded"):
+        torch.func.grad(lambda x: case.but(x=x).forward().sum())(case["x"])
+    check_outcome(case.run(), whole, whole.tolerance)
+
+
 DISAGREEMENTS = {
     "top_k": lambda case: case.map(lambda each: each[:, 1:], "expert_ids", "expert_weights"),
     "hidden_size": lambda case: case.map(lambda x: x[:, 1:], "x"),

@@ -41,6 +41,8 @@ def _adds_to_main_grad(options: dict[str, Any]) -> bool:
 def _run_eagerly(layer: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> Tensor:
     gate_up = stored(options["gate_up"])
     with failing_together(expert_group(gate_up), gate_up.device):
+        if torch._C._are_functorch_transforms_active():
+            raise RuntimeError("torch.func cannot transform the exchange between sharded experts: use torch.autograd")
         return _run(layer, *inputs, **options)
 
 
