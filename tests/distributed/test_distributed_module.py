@@ -148,6 +148,35 @@ def test_a_rank_without_tokens_repeats_the_same_exchanges_in_a_compiled_checkpoi
         assert_same(layer.experts.get_parameter(name).grad, weight.grad / 2, 1e-5, name)
 
 
+@two_ranks
+@on_every_rank
+def test_exchanges_that_a_rank_without_tokens_would_repeat_out_of_step_are_refused(device):
+    torch.compiler.reset()
+    singles, whole = [MoE(HIDDEN, INNER, EXPERTS, TOP_K) for _ in range(2)], torch.randn(9, HIDDEN, requires_grad=True)
+    first, second = layers = [ExpertParallel(copy.deepcopy(single)) for single in singles]
+    frozen = ExpertParallel(copy.deepcopy(singles[0]).requires_grad_(False))
+    x = whole.detach()[: 0 if is_last() else None].requires_grad_()
+    compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+
+    def side_by_side(x, first, second):
+        return (first(x) + second(x)).sin()  # Backward needs both outputs.
+
+    for call in (
+        lambda x: checkpoint(side_by_side, x, first, second, use_reentrant=False),
+        lambda x: (checkpoint(first, x, use_reentrant=False) + second(x)).sin(),
+        lambda x: checkpoint(lambda x: frozen(x.detach()) * x, x, use_reentrant=False),
+    ):
+        with raises_naming("rank 1", "no tokens", "checkpoint"):
+            compiled(call)(x)
+
+    checkpoint(compiled(side_by_side), x, first, second, use_reentrant=False).sum().backward()
+    side_by_side(whole, *singles).sum().backward()
+    torch.testing.assert_close(x.grad, whole.grad[: len(x)])
+    for layer, single in zip(layers, singles, strict=True):
+        for name, weight in single.experts.named_parameters():
+            assert_same(layer.experts.get_parameter(name).grad, weight.grad / 2, 1e-5, name)
+
+
 @cpu_worlds
 @on_every_rank
 def test_new_weights_differ_from_shard_to_shard_and_agree_between_copies(device):

@@ -6,11 +6,12 @@ Every rank hears from every other, so all of them find a disagreement, or none d
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from moefuse.distributed._exchange import IN_PARTS, Traffic
 from moefuse.distributed._shards import group_named
@@ -43,6 +44,7 @@ class Wishes(NamedTuple):
     needs_dw: int = 0  # The gradient of the routing weights.
     wants_parts: int = 0
     is_traced: int = 0  # Such a rank sends one part, and exchanges the gradients that it needs itself.
+    is_out_of_step: int = 0  # It has no tokens, and `may_recompute_out_of_step`.
 
 
 class Agreement(NamedTuple):
@@ -72,8 +74,13 @@ def _shake_hands(counts: Tensor, fields: Sequence[int], group_name: str) -> Tens
     if any(failed):
         ranks = [rank for rank, flag in enumerate(failed) if flag]
         raise ValueError(f"ranks {ranks} of the experts' group had wrong arguments or failed. Their errors say more")
-    needs_dx, needs_dw, wants_parts, is_traced, *terms = columns
+    needs_dx, needs_dw, wants_parts, is_traced, is_out_of_step, *terms = columns
     _require_same_terms(*terms)
+    if any(is_out_of_step):
+        raise ValueError(
+            f"rank {is_out_of_step.index(1)} has no tokens, so a checkpoint inside its compiled graph may not repeat "
+            "the other ranks' exchanges in their order: give it a padding token, or checkpoint around the compiled code"
+        )
     if any(is_traced):
         require_agreement({"x.requires_grad, in a whole graph": needs_dx, "the routing's requires_grad": needs_dw})
     parts = PARTS if any(wants_parts) and not any(is_traced) else 1
@@ -128,6 +135,22 @@ def is_tracing_whole() -> bool:
     """While compiling: whether the graph can hold sizes that depend on data, as with `fullgraph=True`."""
     context = torch._guards.TracingContext.try_get()
     return context is not None and context.fake_mode.shape_env.allow_scalar_outputs  # type: ignore[union-attr]
+
+
+@torch.compiler.assume_constant_result
+def may_recompute_out_of_step(trains: bool) -> bool:
+    """While compiling an exchange without tokens: whether its graph may differ from the other ranks' in backward.
+
+    The compiler saves empty tensors where the others recompute theirs. `_copy_after` makes up for that, but cannot
+    order one exchange against another, and needs a backward pass through the layer.
+    """
+    graph: Any = InstructionTranslator.current_tx().output
+    tracer = graph.current_tracer
+    while tracer is not None and tracer.source_target is not torch.ops.higher_order.tag_activation_checkpoint:
+        tracer = tracer.parent
+    checkpointed = vars(graph).setdefault("_checkpointed_exchanges", [])
+    checkpointed.append(tracer is not None)
+    return any(checkpointed) and (len(checkpointed) > 1 or not trains)
 
 
 @torch.compiler.disable

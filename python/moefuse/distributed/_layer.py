@@ -8,12 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from moefuse._layer.arguments import STACKS
 from moefuse._library import autocast_type, cast_type, require_one_device, require_tensors
 from moefuse.distributed._exchange import IN_PARTS, WHOLE, Link, exchange, parts_of
-from moefuse.distributed._handshake import FLOAT_TYPES, Terms, Wishes, failing_together, is_tracing_whole, shake_hands
+from moefuse.distributed._handshake import (
+    FLOAT_TYPES,
+    Terms,
+    Wishes,
+    failing_together,
+    is_tracing_whole,
+    may_recompute_out_of_step,
+    shake_hands,
+)
 from moefuse.distributed._shards import expert_group, local_experts, require_even_split
 from moefuse.formats.packed import PackedWeights, stored
 
@@ -85,6 +93,9 @@ def _run(
     is_traced = torch.compiler.is_compiling()
     work = 0 if is_traced or group.size() == 1 else ids.numel() * terms.hidden_size * terms.intermediate_size
     wishes = Wishes(tokens.requires_grad, weights.requires_grad, work >= WORK_FOR_PARTS, is_traced)
+    if is_traced and terms.grad_enabled and statically_known_true(tokens.shape[0] == 0):
+        trains = tokens.requires_grad or weights.requires_grad or terms.trainable_weights > 0
+        wishes = Wishes(*wishes[:-1], may_recompute_out_of_step(trains))
     per_rank = experts // group.size()
     wished = IN_PARTS if wishes.wants_parts else WHOLE
     plan, counts = wished.plan(ids, per_rank, group.rank(), group.size())  # Ahead of the wait, when the host has time.
