@@ -364,6 +364,14 @@ def test_pissa_is_subtracted_once_from_a_base_that_is_saved_beside_it(tmp_path):
     assert_same(peft.PeftModel.from_pretrained(resized(load()), tmp_path), model)
 
 
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_the_residual_that_an_unloaded_adapter_left_is_saved_with_the_next(init, tmp_path):
+    model = with_peft(with_peft(load(), init_lora_weights=init, target_parameters=None).unload())
+    model.save_pretrained(tmp_path)
+    assert_same(peft.PeftModel.from_pretrained(load(), tmp_path), model)
+
+
 @ignores_ties
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize("part", ["o_proj", "embed_tokens"])

@@ -72,12 +72,14 @@ def _inject(stock: Any, tuner: Any, model: Any, adapter_name: str, *arguments: A
         return stock(tuner, model, adapter_name, *arguments, **options)
     read_base(model)
     note_changes(model, _peft.adapter_modules(model))
+    _peft.note_residuals(model)
     config = tuner.peft_config[adapter_name]
     if config.base_model_name_or_path == getattr(model, "name_or_path", "") and not was_loaded(model):
         config.base_model_name_or_path = ""  # That checkpoint has other weights. PEFT would fill in a None.
     result = stock(tuner, model, adapter_name, *arguments, **options)
     if not isinstance(getattr(config, "init_lora_weights", True), bool):
-        take_as_base(model, _peft.adapter_modules(model))  # PiSSA and its like change the base again at each load.
+        take_as_base(model, _peft.adapter_modules(model))
+        _peft.mark_residuals(model, adapter_name, config)
     return result
 
 

@@ -22,6 +22,8 @@ from moefuse.lora._projections import STACKS, projections_of, wraps_experts
 from moefuse.lora._state import base_of, require_fit, require_whole, was_loaded
 from moefuse.lora._wrappers import without_inner_names
 
+_RESIDUAL = "_is_residual_of_adapter"
+
 
 def attach(model: Any, options: Mapping[str, Any]) -> None:
     """Adds the adapters of a `LoraConfig` with these options. They become part of an adapter that the model has."""
@@ -144,13 +146,19 @@ def without_adapters(model: Any) -> Iterator[None]:
             parent._modules[name] = child
 
 
-def note_residuals(model: Any) -> None:
-    """PiSSA and its like change the base at each load. A saved base has had that, so the file must undo the second."""
-    inits = {name: getattr(config, "init_lora_weights", True) for name, config in model.peft_config.items()}
-    changing = {name for name, init in inits.items() if unsupported_options({"init_lora_weights": init})}
-    for layer in model.modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer) and not changing.isdisjoint(layer.r):
-            remember_changed(layer.get_base_layer(), ["weight"])
+def mark_residuals(model: Module, adapter: str, config: Any) -> None:
+    """PiSSA and its like change the base again at each load, so their own file need not hold that change."""
+    if unsupported_options({"init_lora_weights": getattr(config, "init_lora_weights", True)}):
+        for layer in model.modules():
+            if isinstance(layer, peft.tuners.lora.LoraLayer) and adapter in layer.r:
+                vars(layer.get_base_layer())[_RESIDUAL] = True
+
+
+def note_residuals(model: Module) -> None:
+    """Another adapter's file must hold them, and so must one whose base is saved with the change already made."""
+    for module in model.modules():
+        if _RESIDUAL in vars(module):
+            remember_changed(module, ["weight"])
 
 
 @contextmanager
