@@ -30,7 +30,10 @@ def sizes_of(layer: Layer) -> tuple[int, int, int]:
         raise ValueError(f"gate_up must have shape [E, 2I, H] or [E, I, H], but has {list(layer.gate_up.shape)}")
     is_prepacked = layer.gate_up_scale is not None and layer.gate_up_format & 15 >= _FIRST_PREPACKED_FORMAT
     outputs = layer.gate_up_scale.shape[2] if is_prepacked else layer.gate_up.shape[1]  # type: ignore[union-attr]
-    rows = _slots(layer) if layer.max_rows is None else torch.sym_min(_slots(layer), torch.sym_max(layer.max_rows, 1))
+    rows = _slots(layer)
+    if layer.max_rows is not None:
+        # min(rows, max(max_rows, 1)), without a bare symbol in either: PyTorch 2.10 fails to estimate such a size.
+        rows = torch.sym_min(rows - 1, torch.sym_max(layer.max_rows - 1, 0)) + 1
     return layer.gate_up.shape[0], rows, outputs * (1 if layer.up is None else 2)
 
 
