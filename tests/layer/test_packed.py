@@ -26,9 +26,10 @@ each_format = pytest.mark.parametrize("format", FORMATS)
 
 @each_format
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
-def test_scratch_gives_the_bits_of_the_float_layer(device, choose, format, dtype):
+@pytest.mark.parametrize("hidden", [192, 2144])
+def test_scratch_gives_the_bits_of_the_float_layer(device, choose, format, dtype, hidden):
     choose(decoder=DECODERS["scratch"], window=2)
-    case = experts_case(device, dtype, sizes=[3, 0, 150, 71, 9], hidden=192, inner=64, extras=True, ranks=RANKS)
+    case = experts_case(device, dtype, sizes=[3, 0, 150, 71, 9], hidden=hidden, inner=64, extras=True, ranks=RANKS)
     packed = on_packed(case, FORMATS[format])
     values = {name: each.dequantize(dtype) for name, each in packed.operator.keywords.items()}
     got, want = packed.run(), case.but(**values).run(train=packed.differentiable)
