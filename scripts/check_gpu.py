@@ -89,7 +89,7 @@ class Shard:
 
 def kernels_in_library() -> set[str]:
     symbols = subprocess.check_output(["cuobjdump", "--dump-elf-symbols", LIBRARY], text=True)
-    mangled = re.findall(r"STO_ENTRY\s+(\S+)", symbols)
+    mangled = re.findall(r"ENTRY\s+(\S+)", symbols)
     return set(subprocess.check_output(["c++filt"], input="\n".join(mangled), text=True).splitlines())
 
 

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import moefuse
 from moefuse import _native, reference
+from moefuse._layer import running_sums
 from support_compare import (
     TOLERANCE,
     assert_close,
@@ -112,6 +113,13 @@ class Case:
 def check_forward(case, operator=None):
     want = case.map(torch.Tensor.cpu).map(torch.Tensor.double, *case.differentiable).forward(case.reference)
     assert_close(case.forward(operator), want, case.tolerance)
+
+
+def in_parts(x, expert_ids, expert_weights, summing=True, **options):
+    """`moe_experts` as three calls, whose wgrads are `summing` or are left for autograd to add."""
+    options = running_sums.for_several_calls(options) if summing else options
+    parts = zip(*(each.tensor_split(3) for each in (x, expert_ids, expert_weights)), strict=True)
+    return torch.cat([moefuse.moe_experts(*part, **options) for part in parts])
 
 
 def has_hopper_kernels():

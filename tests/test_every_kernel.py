@@ -17,12 +17,13 @@ from support import (
     check_forward,
     experts_case,
     grouped_case,
+    in_parts,
     on_packed,
     on_sorted_rows,
     reordered,
     with_up_apart,
 )
-from support_compare import TOLERANCE, assert_close
+from support_compare import TOLERANCE, assert_close, assert_identical
 from support_finalize import check, finalize_case, quantized_case, quantized_layer
 from support_fp8 import in_fp8
 from support_packed import DECODERS, FORMATS, packed
@@ -85,6 +86,21 @@ def test_fp32_weight_gradients(cuda, dtype):
     case.check(torch.autocast(cuda, dtype)(case.operator), tolerance=2 * TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("fp8", [False, True], ids=["wide", "fp8"])
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_wgrads_that_accumulate(cuda, force, dtype, fp8):
+    force(fp8_wgrad=1)
+    case = experts_case(cuda, dtype, sizes=[3, 0, 21], hidden=32, inner=16)
+    (in_fp8(case) if fp8 else case).check(in_parts, tolerance=None if fp8 else 2 * case.tolerance, floor=1.0)
+
+
+@every_type
+def test_a_wgrad_of_odd_widths_that_accumulates(cuda, dtype):
+    case = experts_case(cuda, dtype, sizes=[24], hidden=9, inner=5)
+    case = case.but(gate_up=packed(case["gate_up"], 2, bits=8))  # so that the layer cannot pad them
+    assert_identical(case.run(in_parts, ["down"]), case.run(partial(in_parts, summing=False), ["down"]))
+
+
 @pytest.mark.parametrize("layout", [torch.clone, reordered], ids=["by_rows", "by_columns"])
 def test_the_finalising_product(cuda, path_type, layout):
     check_forward(finalize_case(cuda, path_type, k=24, n=24, out_rows=9, **GROUPS).map(layout, "w"))
@@ -134,11 +150,11 @@ def test_the_layer_on_int8_inputs(cuda, force, portable, dtype, inner):
 
 
 @every_type
-@pytest.mark.parametrize(("bits", "hidden"), [(4, 16), (4, 6), (8, 16), (8, 5)])
+@pytest.mark.parametrize(("bits", "hidden"), [*product([4, 8], [6, 16, 192])])
 def test_decoding_to_scratch(cuda, force, dtype, bits, hidden):
     force(decoder=DECODERS["scratch"], window=2)
-    case = experts_case(cuda, dtype, sizes=[3, 0, 21], hidden=hidden, inner=hidden)
-    on_packed(case, partial(packed, bits=bits)).check(floor=1.0)
+    case = experts_case(cuda, dtype, sizes=[3, 0, 21], hidden=hidden, inner=min(hidden, 96))
+    on_packed(case, partial(packed, bits=bits, group_size=96 if hidden > 96 else None)).check(floor=1.0)
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)

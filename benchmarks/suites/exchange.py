@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 import moefuse
+from moefuse._layer import running_sums
 from moefuse.distributed._exchange import IN_PARTS, WHOLE, Split, Traffic, exchange, parts_of
 
 from ..contest import Entry, check, contest
@@ -90,7 +91,10 @@ def measure(case: Layer, options: Options) -> dict[str, Record]:
     def step(variant: Variant, link: Any, known_counts: Any = None) -> dict[str, Tensor]:
         # New leaves, since older ones would tie backward to the stream of their first use.
         leaves = {name: leaf.detach().requires_grad_() for name, leaf in inputs.leaves().items()}
-        layer = partial(moefuse.moe_experts, **{name: leaves[name] for name in stacks}, precision=variant.precision)
+        shards = {name: leaves[name] for name in stacks}
+        if variant.split.parts > 1:
+            shards = running_sums.for_several_calls(shards)
+        layer = partial(moefuse.moe_experts, **shards, precision=variant.precision)
         tokens = leaves["x"], ids, leaves["expert_weights"]
         plan, counts = variant.split.plan(ids, per_rank, 0, RANKS)
         rows, slots = known_counts or counts.tolist()  # Waits, as the handshake does.

@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "common/epilogue/accumulate.h"
 #include "common/epilogue/activate.h"
 #include "common/epilogue/activate_grad.h"
 #include "common/epilogue/addmm.h"
@@ -11,7 +12,7 @@
 
 namespace moefuse {
 
-using AnyEpilogue = std::variant<Store, Addmm, Activate, ActivateGrad, Finalize>;
+using AnyEpilogue = std::variant<Store, Accumulate, Addmm, Activate, ActivateGrad, Finalize>;
 
 // Calls `body` with the epilogue that `any` holds, as std::visit does on the host alone.
 template <size_t kIndex = 0, class Body, class... Epilogues>

@@ -41,8 +41,9 @@ struct BackwardArguments {
   Leaves<bool> wanted;
 
   // Compilers prefer an operator that writes to none of its arguments, so only `_experts_backward_into` has these.
-  WrittenTensor gate_up_main_grad, up_main_grad, down_main_grad;  // Gradients are added to them, and not returned.
-  WrittenTensor spent_h;                                          // in place of `h`, if dh may overwrite it
+  // A gradient is added to its buffer and comes back empty. A 16-bit buffer may be left to the caller instead.
+  WrittenTensor gate_up_main_grad, up_main_grad, down_main_grad;
+  WrittenTensor spent_h;  // in place of `h`, if dh may overwrite it
   // Where dh is left for a later call. That one has neither h, and starts from dh: it gives no gradients of down.
   WrittenTensor dh;
 

@@ -16,14 +16,14 @@ AnyEpilogue GradientTarget::epilogue(const Problem& product, bool flipped, int f
   result.group_stride = out.stride(0);
   result.data.data =
       advance<char>(result.data.data, int64_t{first_row} * result.row_stride * size_of(result.data.dtype));
-  if (main_grad_) return Addmm{result, result.data};
-  // A result wider than the operands is not rounded on its way, which is the other epilogue's job.
-  return result.data.dtype == product.dtype ? AnyEpilogue(Store{result}) : Addmm{result};
+  // A result wider than the operands is not rounded on its way.
+  if (result.data.dtype != product.dtype) return Addmm{result, main_grad_ ? result.data : Floats{}};
+  return main_grad_ ? AnyEpilogue(Accumulate{result}) : Store{result};
 }
 
 void check_main_grad(const char* name, const Tensor& buffer, const Tensor& weights, ScalarType type) {
   Argument(name, buffer)
-      .has_type(real_type(type), "")
+      .has_type(buffer.scalar_type() == type ? type : real_type(type), "")
       .has_shape(sizes_of(weights), "[E, out, in], like its weight")
       .is_with(Argument("its weight", weights));
   MOEFUSE_REQUIRE(has_dense_matrices(buffer), name,
@@ -42,8 +42,8 @@ Tensor Wgrad::by_torch(const Tensor& leaf, bool flipped, const Tensor& slots) co
 }
 
 Tensor Wgrad::into(const Tensor& leaf, const OptionalTensor& main_grad, bool flipped, int first, int columns) const {
-  // PyTorch's kernel neither gathers nor adds unrounded sums to a buffer.
-  if (rows_.by_torch && !tokens_.gather.index && !main_grad)
+  // PyTorch's kernel neither gathers nor adds to a buffer. A 16-bit one is not worth a slower kernel.
+  if (rows_.by_torch && !tokens_.gather.index && (!main_grad || main_grad->scalar_type() == rows_.layer.type))
     return by_torch(leaf, flipped, columns_of(slots_, first, columns));
   const GradientTarget target(leaf, rows_.layer.type, main_grad);
   if (fp8_) {

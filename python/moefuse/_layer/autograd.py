@@ -12,6 +12,7 @@ from torch import Tensor
 from moefuse._layer import casts, late_wgrad, operators, traced_main_grad
 from moefuse._layer.arguments import LEAVES, PLACES, STACKS, TENSOR_PLACES, ForwardOnly, Kept, Layer, split
 from moefuse._layer.main_grad import MainGrad, will_run
+from moefuse._layer.running_sums import RunningSum
 
 
 def run(layer: Layer, ids: Tensor | None, shared: Tensor | None, shared_weight: float, into_main_grad: bool) -> Tensor:
@@ -37,12 +38,16 @@ def run(layer: Layer, ids: Tensor | None, shared: Tensor | None, shared_weight: 
         tensors["expert_ids"] = ids
     if shared is not None:
         tensors["shared"] = shared
-    main_grads = {}
-    for name in STACKS if into_main_grad else ():
-        if name in tensors and tensors[name].requires_grad:
-            main_grads[name] = MainGrad(name, tensors[name])
+    main_grads, sums = {}, {}
+    for name in STACKS:
+        stack = tensors.get(name)
+        if into_main_grad and stack is not None and stack.requires_grad:
+            main_grads[name] = MainGrad(name, stack)
             tensors[name] = main_grads[name].owner  # Autograd need not go back through a view.
-    out = _Eager.apply(*tensors.values(), (tuple(tensors), layer, more, main_grads))  # type: ignore[no-untyped-call]
+        elif isinstance(total := getattr(stack, "running_sum", None), RunningSum):
+            sums[name] = total
+    call = tuple(tensors), layer, more, main_grads, sums
+    out = _Eager.apply(*tensors.values(), call)  # type: ignore[no-untyped-call]
     return out
 
 
@@ -135,7 +140,7 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        inputs, layer, more, ctx.main_grads = arguments[-1]
+        inputs, layer, more, ctx.main_grads, ctx.sums = arguments[-1]
         results = _forward(layer, more)
         _remember(ctx, inputs, layer, more, results[1:])
         return results[0]
@@ -156,15 +161,16 @@ def _backward(ctx: Any, needed: set[str], grad: Tensor) -> dict[str, Tensor | No
     if layer.fp8:
         layer = casts.cache.fill(layer, for_backward=True)
     wanted = [name in needed for name in LEAVES]
-    main_grads = {name: each for name, each in ctx.main_grads.items() if name in needed}
-    buffers = [main_grads[name].buffer() if name in main_grads else None for name in STACKS]
+    targets = {name: each for name, each in (ctx.main_grads | ctx.sums).items() if name in needed}
+    buffers = [targets[name].buffer() if name in targets else None for name in STACKS]
     if late_wgrad.is_due(ctx, wanted):
         results = late_wgrad.run(ctx, layer, grad, h, kept, wanted, buffers)
     else:
         kept_h, spent_h = (None, h) if _is_last_use(grad) else (h, None)
         arguments = (*layer, grad, kept_h, *kept, *wanted, *buffers, spent_h, None)
         results = operators.backward_into.below_autograd(arguments, layer.activation)
-    return dict(zip(LEAVES, results, strict=True)) | {name: each.finish() for name, each in main_grads.items()}
+    gradients = dict(zip(LEAVES, results, strict=True))
+    return gradients | {name: each.finish(gradients[name]) for name, each in targets.items()}
 
 
 def _is_observed(grad: Tensor) -> bool:

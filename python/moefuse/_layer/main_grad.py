@@ -43,6 +43,8 @@ class MainGrad:
                 f"accumulate_into_main_grad needs {self.name}.main_grad to be a float32 tensor, but it is "
                 f"{type(buffer).__name__}. Set it on the parameter, and pass that parameter or a view of it"
             )
+        if buffer.dtype != (wide := torch.promote_types(weight.dtype, torch.float32)):
+            raise TypeError(f"{self.name}.main_grad must be {wide}, but is {buffer.dtype}")
         if not self.is_view:
             return buffer
         if owner.dim() == 3 and buffer.dim() > 1 and weight.is_set_to(owner.mT):
@@ -55,7 +57,7 @@ class MainGrad:
         offset = buffer.storage_offset() + weight.storage_offset() - owner.storage_offset()
         return buffer.as_strided(weight.shape, weight.stride(), offset)
 
-    def finish(self) -> Tensor | None:
+    def finish(self, _empty: Tensor | None = None) -> Tensor | None:
         """Records that the buffer was added to, and returns what autograd should take for the owner's gradient."""
         owner = self.owner
         torch.autograd.graph.increment_version(owner.main_grad)

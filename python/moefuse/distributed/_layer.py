@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
+from moefuse._layer import running_sums
 from moefuse._layer.arguments import STACKS
 from moefuse._library import autocast_type, cast_type, require_one_device, require_tensors
 from moefuse.distributed._exchange import IN_PARTS, WHOLE, Link, exchange, parts_of
@@ -98,7 +99,11 @@ def _run(
         wishes = Wishes(*wishes[:-1], may_recompute_out_of_step(trains))
     per_rank = experts // group.size()
     wished = IN_PARTS if wishes.wants_parts else WHOLE
-    plan, counts = wished.plan(ids, per_rank, group.rank(), group.size())  # Ahead of the wait, when the host has time.
+    # These come ahead of the wait, when the host has time.
+    plan, counts = wished.plan(ids, per_rank, group.rank(), group.size())
+    if wishes.wants_parts and not is_traced:
+        shards = running_sums.for_several_calls(shards)
+    local_layer = partial(layer, **options | shards)
     traffic, needs_grad = shake_hands(group, counts, wishes, terms)
     split = IN_PARTS if len(traffic.sent) > 1 else WHOLE
     if split.parts < wished.parts:  # Another rank is in a whole graph.
@@ -106,7 +111,6 @@ def _run(
     parts = parts_of(split, Link(group.group_name), traffic)
     tokens, weights = map(_joining_backward, (tokens, weights), needs_grad)
 
-    local_layer = partial(layer, **options | shards)
     in_fp8 = options.get("precision") == "fp8" and group.size() > 1
     out = exchange(local_layer, (tokens, ids, weights), plan, parts, per_rank, in_fp8)
     # Not a view, from which an in-place operation such as `out += x` would drop FSDP's backward hook.

@@ -23,6 +23,16 @@ void multiply_halves(Context& context, const Product& product, const Epilogue& e
   });
 }
 
+// Only wgrad accumulates, so the other layouts are not compiled for it.
+template <class T>
+void multiply_halves(Context& context, const Product& product, const Accumulate& epilogue) {
+  using Loop = HalfLoop<T, Major::kOuter, Major::kOuter>;
+  if (major_of(product.a) != Loop::kA || major_of(product.b) != Loop::kB)
+    throw std::logic_error("moefuse: the kernels that accumulate were not built for this layout");
+  transposes(epilogue) ? launch_loop<Loop, true>(context, product, epilogue)
+                       : launch_loop<Loop>(context, product, epilogue);
+}
+
 template <class T>
 void multiply(Context& context, const Product& product, const AnyEpilogue& any) {
   std::visit([&](const auto& epilogue) { multiply_halves<T>(context, product, epilogue); }, any);
