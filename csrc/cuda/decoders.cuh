@@ -112,7 +112,9 @@ class ByteDecoder {
 #if __CUDA_ARCH__ >= 890
     if constexpr (kElement == Element::kE4m3) {
       Pack<Float16, 2> halves;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves.word[0]) : "h"(uint16_t(codes >> 8 * first)));
+      uint16_t pairs[2];  // Unlike a shift, this split costs no instruction.
+      asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(codes));
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves.word[0]) : "h"(pairs[first / 2]));
       return narrow_pair<T>(halves[0] * scale_, halves[1] * scale_);
     }
 #endif
