@@ -15,16 +15,6 @@ struct Part {
   int64_t up_gap;
 };
 
-// One operand's panels in shared memory.
-template <int kPanels, int kPanelBytes>
-struct PanelRing {
-  const uint32_t first;
-  uint32_t current = first, spent = at(kPanels - 1);
-
-  __device__ uint32_t at(int panel) const { return first + panel * kPanelBytes; }
-  __device__ void advance() { spent = current, current = current == at(kPanels - 1) ? first : current + kPanelBytes; }
-};
-
 template <class T, class Stages, int kRows>
 class FloatTile {
   // Square shares of a full tile read the least from shared memory.
@@ -32,10 +22,8 @@ class FloatTile {
   static constexpr int kWarpRows = kFull ? kRows / 2 : kRows, kWarpColumns = kTileColumns / (kFull ? 2 : 4);
   static constexpr int kDown = kWarpRows / kFragment, kAcross = kWarpColumns / kFragment;
   static constexpr int kDepth = Stages::kLineBytes / sizeof(T), kSteps = Stages::kLineBytes / kStepBytes;
-  static constexpr int kABytes = kRows * Stages::kLineBytes, kBBytes = kTileColumns * Stages::kLineBytes;
-  static constexpr int kStages = Stages::kSharedBytes / (kABytes + kBBytes);
-  // If what is left over holds one more panel of A, its copies can start before the block that is in use is spent.
-  static constexpr bool kAIsEarly = kSteps > 2 && Stages::kSharedBytes % (kABytes + kBBytes) >= kABytes;
+  static constexpr int kStageBytes = (kRows + kTileColumns) * Stages::kLineBytes,
+                       kStages = Stages::kSharedBytes / kStageBytes;
   static_assert(kStages >= 2, "both edges of the depth are loaded before the loop");
 
   template <int kOuter, bool kAlongDepth>
@@ -144,20 +132,17 @@ class FloatTile {
     };
     auto a_loader = loader_of_a<kAAlong, kBAlong>(part);
     auto b_loader = loader_of_b<kBAlong>(part);
-    PanelRing<kStages + kAIsEarly, kABytes> a_ring{shared_address(shared_)};
-    PanelRing<kStages, kBBytes> b_ring{a_ring.at(kStages + kAIsEarly)};
     // With the panels exchanged, the sums are those of the transposed product.
-    const bool exchanged = !kAAlong && !kBAlong && transposed_;
-    const auto left_panel = [&] { return exchanged ? b_ring.current : a_ring.current; };
-    const auto right_panel = [&] { return exchanged ? a_ring.current : b_ring.current; };
+    const int a_start = !kAAlong && !kBAlong && transposed_ ? A::kBytes : 0, b_start = A::kBytes - a_start;
+    const uint32_t ring = shared_address(shared_);
 
     a_loader.look_up(depth_of(0));
 #pragma unroll 1
     for (int turn = 0; turn < kStages; ++turn) {
       a_loader.look_up(depth_of(turn + 1));
       if (turn < blocks) {
-        b_loader.template load<Block::kEdge>(b_ring.at(turn), depth_of(turn));
-        a_loader.template load<Block::kEdge>(a_ring.at(turn), depth_of(turn));
+        b_loader.template load<Block::kEdge>(ring + turn * kStageBytes + b_start, depth_of(turn));
+        a_loader.template load<Block::kEdge>(ring + turn * kStageBytes + a_start, depth_of(turn));
       }
       commit_copies();
     }
@@ -167,27 +152,27 @@ class FloatTile {
 
     const FragmentReader<A, kAAlong, false> a_reader(warp_row());
     const FragmentReader<B, kBAlong, true> b_reader(warp_column());
-    const auto refill_a = [&](int left) { a_loader.template load<Block::kInner>(a_ring.spent, depth, left > kStages); };
-    // Moves on to the next block, calls `body`, and fills the spent panels again.
+    uint32_t stage = ring;
+    // Moves on to the next block, calls `body`, and fills the spent stage again.
     const auto turn_over = [&](int left, auto body) {
-      a_ring.advance(), b_ring.advance();
+      const uint32_t spent = stage;
+      stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
       wait_for_copies<kStages - 2>();
       __syncthreads();
       body();
-      b_loader.template load<Block::kInner>(b_ring.spent, depth, left > kStages);
-      if (!kAIsEarly) refill_a(left);
+      b_loader.template load<Block::kInner>(spent + b_start, depth, left > kStages);
+      a_loader.template load<Block::kInner>(spent + a_start, depth, left > kStages);
       commit_copies();
       depth += kDepth;
     };
 
     if constexpr (sizeof(T) == 4) {
-      static_assert(!kAIsEarly, "this loop has no place for those copies");
 #pragma unroll 1
       for (int left = blocks; left > 0; --left) {
 #pragma unroll 1
         for (int step = 0; step < kSteps; ++step) {
-          const auto read_a = [&](auto& words, int i) { a_reader.read(words, left_panel(), i, step); };
-          const auto read_b = [&](auto& words, int j) { b_reader.read(words, right_panel(), j, step); };
+          const auto read_a = [&](auto& words, int i) { a_reader.read(words, stage, i, step); };
+          const auto read_b = [&](auto& words, int j) { b_reader.read(words, stage + A::kBytes, j, step); };
           product_.tf32 ? multiply_fp32<true>(sums_, read_a, read_b) : multiply_fp32<false>(sums_, read_a, read_b);
         }
         turn_over(left, [&] { a_loader.look_up(depth + kDepth); });
@@ -196,9 +181,9 @@ class FloatTile {
       uint32_t a[2][kDown][4], b[2][kAcross][4];  // One step's are read while those of the last are multiplied.
       const auto read = [&](int step) {
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) a_reader.read(a[step % 2][i], left_panel(), i, step);
+        for (int i = 0; i < kDown; ++i) a_reader.read(a[step % 2][i], stage, i, step);
 #pragma unroll
-        for (int j = 0; j < kAcross; ++j) b_reader.read(b[step % 2][j], right_panel(), j, step);
+        for (int j = 0; j < kAcross; ++j) b_reader.read(b[step % 2][j], stage + A::kBytes, j, step);
       };
       read(0);
 #pragma unroll 1
@@ -206,7 +191,6 @@ class FloatTile {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
           if (step + 1 < kSteps) {
-            if (kAIsEarly && step == 1) refill_a(left);
             read(step + 1);
             if (step == 0) a_loader.look_up(depth + kDepth);
           } else {
