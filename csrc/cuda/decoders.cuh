@@ -34,7 +34,7 @@ class TableDecoder {
   }
 
   __device__ __forceinline__ uint4 operator()(const uint32_t* codes) const {
-    const uint32_t entries = *codes & 0x77777777, halves = (*codes >> 1 & 0x44444444) | 0x32103210;
+    const uint32_t entries = *codes & 0x77777777, halves = ((*codes - entries) >> 1) + 0x32103210;
     const uint2 first = four(entries, halves), second = four(entries >> 16, halves >> 16);
     return {first.x, first.y, second.x, second.y};
   }
