@@ -28,7 +28,7 @@ def make_parser(suites: Mapping[str, Suite]) -> argparse.ArgumentParser:
     add("--cases", "--shapes", nargs="+", metavar="NAME", help="as in `olmoe`, `olmoe/dx` or `fine-*` (default: all)")
     add("--contenders", nargs="+", metavar="NAME", help="(default: all)")
     add("--profile", nargs="*", default=["moefuse"], metavar="NAME", help="whose kernels `layer` lists (moefuse)")
-    add("--rounds", type=int, default=3, help="turns for each contender (3)")
+    add("--rounds", type=int, default=5, help="turns for each contender (5)")
     add("--window", type=float, metavar="MS", help="a turn's untimed part, and its timed part (default: by suite)")
     add("--workers", type=int, default=os.cpu_count() or 1, help="processes that compile beforehand (one per core)")
     add("--compile-only", action="store_true", help="fill the compilers' caches and stop, for a run with --workers 1")

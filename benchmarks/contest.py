@@ -1,6 +1,7 @@
 """Checks each contender, then times them in turns. One that fails is reported, and the rest go on."""
 
 import math
+import random
 import statistics
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -72,8 +73,9 @@ def contest(enter: Callable[[str], Entry], options: Options) -> dict[str, Record
             with entry.around():
                 running[name] = entry, calls_per_window(entry.step, options.window_ms, options.device)
 
+    orders = random.Random(0)
     for _ in range(options.rounds):
-        for name, (entry, calls) in running.items():
+        for name, (entry, calls) in orders.sample(list(running.items()), len(running)):
             if "failed" not in records[name]:
                 with reported(records[name]), entry.around():
                     records[name].setdefault("rounds_ms", []).append(turn_ms(entry.step, calls, options.device))

@@ -1,7 +1,8 @@
 """The clock.
 
 A GPU throttles on power, so a burst flatters whoever runs first. Contenders therefore take turns: each runs untimed
-for one window and then timed for another, and the median over the rounds counts.
+for one window and then timed for another, and the median over the rounds counts. After a contender that draws little
+power, the clock swings for longer than a turn, so each round has another order.
 """
 
 import gc

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -250,3 +251,13 @@ def test_the_trainers_suite(run, case, package):
     for records in results.values():
         assert 0 < records["moefuse"]["error"] < 2e-2 < records["moefuse-fp8"]["error"] < 0.1
         assert records["stock"]["error"] < 2e-2 and records["moefuse"]["speed"] > 0
+
+
+def test_no_contender_always_follows_the_same_one(module, monkeypatch):
+    contest, turns, names = module("contest"), [], tuple("abcd")
+    monkeypatch.setattr(contest, "calls_per_window", lambda *_: 1)
+    monkeypatch.setattr(contest, "turn_ms", lambda step, *_: turns.append(step()) or 1.0)
+    options = module("suite").Options(torch.device("cpu"), names, (), rounds=5, window_ms=1, workers=0)
+    contest.contest(lambda name: contest.Entry(lambda: name), options)
+    assert sorted(turns) == sorted(5 * names)
+    assert all(len({before for before, after in pairwise(turns) if after == name}) > 1 for name in names)
