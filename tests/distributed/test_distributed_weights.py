@@ -110,6 +110,18 @@ def test_rows_are_under_way_while_each_part_computes_forward_and_backward(device
     assert schedule.under_way == 0
 
 
+@two_ranks
+@on_every_rank
+def test_the_parts_wgrads_are_summed_without_a_pass_of_their_own(device):
+    case = own_part(whole_case(device)).training("gate_up", "down")
+    with mock.patch.object(_layer, "WORK_FOR_PARTS", 0):
+        out = case.forward()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out.backward(case.grad)
+    names = [event.name for event in profile.events()]
+    assert names.count("moefuse::_experts_backward_into") == PARTS and not {"aten::add", "aten::add_"} & set(names)
+
+
 @on_every_rank
 def test_a_recomputation_that_ends_early_leaves_no_rows_under_way(device):
     case = own_part(whole_case(device)).training("x", "down")

@@ -107,3 +107,30 @@ def test_under_a_checkpoint(device, reentrant):
     checkpoint(partial(in_parts, **arguments), x, use_reentrant=reentrant).backward(case.grad)
     got = {name: case[name].grad for name in case.differentiable}
     assert_identical(got, {name: each for name, each in case.run(in_parts).items() if name in got})
+
+
+def test_in_a_backward_pass_that_is_split_in_two(device):
+    case = ragged(device).training()
+    out, got = case.forward(in_parts), {}
+    for names in ["x", "expert_weights"], ["down"], ["gate_up"]:
+        gradients = torch.autograd.grad(out, [case[name] for name in names], case.grad, retain_graph=True)
+        got |= dict(zip(names, gradients, strict=True))
+    assert_identical(got | {"result": out.detach()}, case.run(in_parts))
+
+
+def test_a_second_derivative_is_still_refused(device):
+    case = ragged(device).training("down")
+    (gradient,) = torch.autograd.grad(case.forward(in_parts), case["down"], case.grad, create_graph=True)
+    assert torch.equal(gradient, case.run(in_parts)["down"])
+    with pytest.raises(RuntimeError, match="second derivative"):
+        gradient.sum().backward()
+
+
+def test_cached_casts_follow_an_update(device):
+    case = in_fp8(ragged(device)).training("down")
+    with moefuse.fp8.cached_weights():
+        case.forward(in_parts)
+        with torch.no_grad():
+            case["down"].neg_()
+        got = case.forward(in_parts)
+    assert torch.equal(got, case.forward(in_parts))
