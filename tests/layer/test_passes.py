@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
 import moefuse
 from moefuse._layer.arguments import LEAVES, Kept, Layer
@@ -30,6 +31,19 @@ def test_a_pass_computes_only_what_it_asks_for(device):
     assert asked_for(lambda: torch.autograd.grad(out, stacks, case.grad, retain_graph=True)) == {"gate_up", "down"}
     assert asked_for(lambda: out.backward(case.grad, retain_graph=True, inputs=[case["down_bias"]])) == {"down_bias"}
     assert asked_for(lambda: out.backward(case.grad)) == set(case.differentiable) - {"shared"}
+
+
+def test_pytorchs_zero_bubble_passes_add_to_main_grad_once(device):
+    case = experts_case(device)
+    want, case = case.exact(), case.but(accumulate_into_main_grad=True).training("x", "gate_up", "down")
+    stacks = [case["gate_up"], case["down"]]
+    for stack in stacks:
+        stack.main_grad, stack.grad_added_to_main_grad = torch.zeros_like(stack, dtype=torch.float32), False
+    _, groups = stage_backward_input([case.forward()], [case.grad], [case["x"]], iter(stacks))
+    assert not any(stack.main_grad.any() for stack in stacks)
+    stage_backward_weight(iter(stacks), groups)
+    for name in "gate_up", "down":
+        assert_close(case[name].main_grad.cpu(), want[name], case.tolerance, name)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

@@ -57,7 +57,7 @@ class MainGrad:
         offset = buffer.storage_offset() + weight.storage_offset() - owner.storage_offset()
         return buffer.as_strided(weight.shape, weight.stride(), offset)
 
-    def finish(self, _empty: Tensor | None = None) -> Tensor | None:
+    def finish(self, _returned: Tensor | None = None) -> Tensor | None:
         """Records that the buffer was added to, and returns what autograd should take for the owner's gradient."""
         owner = self.owner
         torch.autograd.graph.increment_version(owner.main_grad)
