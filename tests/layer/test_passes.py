@@ -39,7 +39,8 @@ def test_pytorchs_zero_bubble_passes_add_to_main_grad_once(device):
     stacks = [case["gate_up"], case["down"]]
     for stack in stacks:
         stack.main_grad, stack.grad_added_to_main_grad = torch.zeros_like(stack, dtype=torch.float32), False
-    _, groups = stage_backward_input([case.forward()], [case.grad], [case["x"]], iter(stacks))
+    out = case.forward()  # Held, since the passes of PyTorch 2.11 keep no `autograd.Function`'s node alive.
+    _, groups = stage_backward_input([out.clone()], [case.grad], [case["x"]], iter(stacks))
     assert not any(stack.main_grad.any() for stack in stacks)
     stage_backward_weight(iter(stacks), groups)
     for name in "gate_up", "down":
