@@ -86,12 +86,15 @@ def test_fp32_weight_gradients(cuda, dtype):
     case.check(torch.autocast(cuda, dtype)(case.operator), tolerance=2 * TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("fp8", [False, True], ids=["wide", "fp8"])
+def test_wgrads_that_accumulate(cuda, path_type):
+    case = experts_case(cuda, path_type, sizes=[3, 0, 21], hidden=32, inner=16)
+    case.check(in_parts, tolerance=2 * case.tolerance, floor=1.0)
+
+
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
-def test_wgrads_that_accumulate(cuda, force, dtype, fp8):
+def test_fp8_wgrads_that_accumulate(cuda, force, dtype):
     force(fp8_wgrad=1)
-    case = experts_case(cuda, dtype, sizes=[3, 0, 21], hidden=32, inner=16)
-    (in_fp8(case) if fp8 else case).check(in_parts, tolerance=None if fp8 else 2 * case.tolerance, floor=1.0)
+    in_fp8(experts_case(cuda, dtype, sizes=[3, 0, 21], hidden=32, inner=16)).check(in_parts, floor=1.0)
 
 
 @every_type
