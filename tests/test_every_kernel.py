@@ -177,10 +177,10 @@ def test_decoding_in_a_gemm(cuda, force, dtype, decoder, format):
     check_forward(case) if decoder == "thin" else case.check(floor=1.0)
 
 
-@pytest.mark.parametrize("slabs", [2, 4])
-def test_a_cluster_that_shares_its_decoding(cuda, force, slabs):
+@pytest.mark.parametrize(("slabs", "rows"), [(2, 66), (4, 132), (4, 9)], ids=["small_shared", "shared", "apart"])
+def test_how_a_cluster_divides_its_decoding(cuda, force, slabs, rows):
     force(decoder=DECODERS["hopper"], slabs=slabs)
-    case = experts_case(cuda, sizes=[33 * slabs], k=1, hidden=576, inner=128, ranks={"gate_up": 8})
+    case = experts_case(cuda, sizes=[rows], k=1, hidden=576, inner=128, ranks={"gate_up": 8})
     on_packed(case, FORMATS["mxfp4"]).check(train=["x"], floor=1.0)
 
 

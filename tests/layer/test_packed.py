@@ -48,6 +48,18 @@ def test_decoding_in_the_gemm_gives_the_bits_of_scratch(cuda, force, format, dty
     assert [name for name in outcomes[0] if not torch.equal(outcomes[0][name], outcomes[1][name])] == []
 
 
+@pytest.mark.parametrize("least", [0, 126, 128, 200])
+def test_the_gemm_decodes_mxfp4_scales_of_any_size(cuda, force, least):
+    case = on_packed(experts_case(cuda, sizes=[3, 300], hidden=448, inner=320), FORMATS["mxfp4"])
+    case.operator.keywords["down"].scale.random_(least, least + 3)
+    results = []
+    for decoder in "scratch", "hopper":
+        force(decoder=DECODERS[decoder])
+        results.append(case.forward())
+    assert results[0].any()
+    assert torch.equal(*results)
+
+
 @each_format
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 @pytest.mark.parametrize(("hidden", "inner"), [(1216, 320), (96, 32)])

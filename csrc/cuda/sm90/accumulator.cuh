@@ -43,17 +43,17 @@ struct Accumulator {
   static constexpr int kPerSlab = kSlab / 2;
   float value[kWidest * kPerSlab] = {};  // Left undefined, they make nvcc 12.8 and older serialise wgmma.
 
-  // Starts value (+)= a x b over one block, for the first kSlabs slabs of b.
-  template <class T, Major kA, Major kB, int kSlabs>
+  // Starts value (+)= a x b over one block, for the first kSlabs slabs of b. An instruction takes up to kAtOnce.
+  template <class T, Major kA, Major kB, int kSlabs, int kAtOnce = kSlabs>
   __device__ __forceinline__ void multiply(const Slab& a, const Slab& b, bool adds) {
-    constexpr auto kCuteA = kA == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
-    constexpr auto kCuteB = kB == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
-    using Instruction = std::conditional_t<std::is_same_v<T, E4m3>, Fp8Wgmma<kSlabs>, Wgmma<T, kSlabs, kCuteA, kCuteB>>;
+    constexpr int kFirst = std::min(kSlabs, kAtOnce), kRest = kSlabs - kFirst;
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kBlockDepth / 16; ++step) {
-      issue<Instruction>(a.descriptor<kA>(step), b.descriptor<kB>(step), adds || step > 0,
-                         std::make_index_sequence<kSlabs * kPerSlab>{});
+      const uint64_t left = a.descriptor<kA>(step), right = b.descriptor<kB>(step);
+      issue<T, kA, kB, 0>(left, right, adds || step > 0, std::make_index_sequence<kFirst * kPerSlab>{});
+      if constexpr (kRest > 0)
+        issue<T, kA, kB, kFirst>(left, right, adds || step > 0, std::make_index_sequence<kRest * kPerSlab>{});
     }
     cute::warpgroup_commit_batch();
   }
@@ -99,9 +99,14 @@ struct Accumulator {
   }
 
  private:
-  template <class Instruction, size_t... kIndex>
+  // For the slabs from kSlab0 on. A descriptor counts in 16 bytes.
+  template <class T, Major kA, Major kB, int kSlab0, size_t... kIndex>
   __device__ __forceinline__ void issue(uint64_t a, uint64_t b, bool adds, std::index_sequence<kIndex...>) {
-    Instruction::fma(a, b, value[kIndex]..., gmma::ScaleOut{adds});
+    constexpr int kSlabs = sizeof...(kIndex) / kPerSlab;
+    constexpr auto kCuteA = kA == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
+    constexpr auto kCuteB = kB == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
+    using Instruction = std::conditional_t<std::is_same_v<T, E4m3>, Fp8Wgmma<kSlabs>, Wgmma<T, kSlabs, kCuteA, kCuteB>>;
+    Instruction::fma(a, b + kSlab0 * sizeof(Slab) / 16, value[kSlab0 * kPerSlab + kIndex]..., gmma::ScaleOut{adds});
   }
 };
 

@@ -8,14 +8,13 @@
 
 namespace moefuse::cuda::sm90 {
 
-template <class Op, bool kTransposed>
+template <class Op, bool kTransposed, int kTileSlabs = kMaxSlabs>
 class Drain {
   using T = typename Op::Value;
   using Panels = Staging<T, kTransposed>;
 
  public:
-  // A tile of fp32 results must be narrower, for it to wait in registers beside the next.
-  static constexpr int kWidest = sizeof(T) == 2 ? kMaxSlabs : kMaxSlabs - 1;
+  static constexpr int kWidest = kTileSlabs;
 
  private:
   static constexpr int kPack = Panels::kPack;

@@ -2,7 +2,8 @@
 // consumers multiply, and meanwhile finish the previous tile.
 //
 // A `Loop` is one consumer warp's walk along the depth. It says what its operands are, by `T`, `kFeed`, `kA` and `kB`,
-// and has `start(tile)`, `multiply_until(accumulator, tile, block)` and `finish(accumulator, tile)`.
+// and has `start(tile)`, `multiply_until(accumulator, tile, block)` and `finish(accumulator, tile)`. One for packed
+// weights also has `decode`, the job of four more warps.
 #pragma once
 
 #include "cuda/sm90/accumulator.cuh"
@@ -25,8 +26,17 @@ __device__ __forceinline__ void warm_up(const Params& params) {
                "r"(int(min(piece, group_bytes - first))));
 }
 
-template <class Loop, class Epilogue, bool kTransposes>
-using DrainFor = Drain<typename Epilogue::template Op<typename Loop::T>, kTransposes>;
+template <class Loop>
+constexpr int kThreadsFor = kThreads + (Loop::kFeed == Feed::kPacked ? kDecoderWarps * kWarp : 0);
+
+// A tile waits in registers beside the next. It must be narrower for fp32 results, and where decoding warps leave
+// too few for an epilogue's sources.
+template <class Loop, class Op>
+constexpr int kWidestFor =
+    kMaxSlabs - (sizeof(typename Op::Value) > 2 || (Loop::kFeed == Feed::kPacked && Op::kSources > 0));
+
+template <class Loop, class Epilogue, bool kTransposes, class Op = typename Epilogue::template Op<typename Loop::T>>
+using DrainFor = Drain<Op, kTransposes, kWidestFor<Loop, Op>>;
 
 template <class Loop, class Epilogue, bool kTransposes>
 __device__ __forceinline__ void consume(Shared& shared, const Params& params, const typename Loop::Arguments& arguments,
@@ -60,7 +70,7 @@ __device__ __forceinline__ void consume(Shared& shared, const Params& params, co
 }
 
 template <class Loop, class Epilogue, bool kTransposes>
-__global__ __launch_bounds__(kThreads, 1)
+__global__ __launch_bounds__(kThreadsFor<Loop>, 1)
     __cluster_dims__(kClusterSize) void grouped_gemm(const __grid_constant__ Params params,
                                                      const __grid_constant__ typename Loop::Arguments arguments,
                                                      const __grid_constant__ Epilogue epilogue) {
@@ -77,9 +87,16 @@ __global__ __launch_bounds__(kThreads, 1)
       gather_rows<Loop::kA>(shared, params, warp - 2);
     }
   };
-  run_warps<40>(shared, params, start, produce, [&](int warp) MOEFUSE_INLINED {
+  const auto multiply = [&](int warp) MOEFUSE_INLINED {
     consume<Loop, Epilogue, kTransposes>(shared, params, arguments, epilogue, warp);
-  });
+  };
+  if constexpr (Loop::kFeed == Feed::kPacked) {
+    constexpr int kDecoderRegisters = DrainFor<Loop, Epilogue, kTransposes>::kWidest < kMaxSlabs ? 88 : 56;
+    run_warps<40, kDecoderRegisters>(shared, params, start, produce, multiply,
+                                     [&](int warp) MOEFUSE_INLINED { Loop::decode(shared, params, arguments, warp); });
+  } else {
+    run_warps<40>(shared, params, start, produce, multiply);
+  }
 }
 
 }  // namespace moefuse::cuda::sm90

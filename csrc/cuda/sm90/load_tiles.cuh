@@ -8,6 +8,11 @@ namespace moefuse::cuda::sm90 {
 // Where a block lies in an operand's tensor map; see params.cu for the two kinds.
 struct BlockPlace {
   int depth, layer;
+
+  template <Major kMajor>
+  __device__ int4 corner(int outer) const {
+    return {kMajor == Major::kDepth ? depth : outer, kMajor == Major::kDepth ? outer : depth, layer, 0};
+  }
 };
 
 // What the stages are filled with.
@@ -19,22 +24,16 @@ enum class Feed {
 
 template <Major kMajor>
 __device__ __forceinline__ void load_slab(Slab& slab, const CUtensorMap& map, int outer, BlockPlace block,
-                                          Barrier& barrier, bool to_both = false,
-                                          Eviction eviction = Eviction::kNormal) {
-  const int x = kMajor == Major::kDepth ? block.depth : outer, y = kMajor == Major::kDepth ? outer : block.depth;
-  load_box<3>(&slab, map, {x, y, block.layer}, barrier, eviction, to_both);
+                                          Barrier& barrier, bool to_both = false) {
+  load_box<3>(&slab, map, block.corner<kMajor>(outer), barrier, Eviction::kNormal, to_both);
 }
 
 // A slab's worth of codes, and where they land: so that each half of them lies in the half that it is decoded to.
 __device__ __forceinline__ int bytes_of_codes(int bits) { return kSlab * kSlab / 8 * bits; }
-__device__ __forceinline__ uint8_t* codes_in(Slab& slab, int bits) {
-  return reinterpret_cast<uint8_t*>(&slab) + (sizeof(Slab) - bytes_of_codes(bits)) / 2;
-}
+__device__ __forceinline__ int codes_offset(int bits) { return (sizeof(Slab) - bytes_of_codes(bits)) / 2; }
 
-// Where a pair of tiles shares B, its CTAs take turns to decode each half of it, and send each other the result.
-__device__ __forceinline__ bool decodes(const Tile& tile, int half, int block) {
-  return ((cluster_rank() + half + block) & tile.shares_b) == 0;
-}
+// Where a pair of tiles shares B, each CTA fetches every other slab of it for both.
+__device__ __forceinline__ int own_slab(bool shares, int i) { return shares ? kClusterSize * i + cluster_rank() : i; }
 
 // Zeroes the slab outside depths [begin, end). Both operands need this, since the neighbouring group may hold NaN.
 template <Major kMajor>
@@ -49,76 +48,124 @@ __device__ __forceinline__ void trim_slab(Slab& slab, int begin, int end) {
   }
 }
 
+// Consecutive blocks of a tile that are loaded alike. Beside wgmma, making these choices anew for each block would take
+// about as long as multiplying it.
+template <Feed kFeed, Major kA, Major kB>
+class Run {
+ public:
+  // From `depth` on, in a part that ends at `part_end`. Part 0 is the product's own, and its extensions follow.
+  __device__ __forceinline__ Run(const Params& params, const Tile& tile, int part, int depth, int part_end)
+      : begin_(tile.depth_begin - depth), end_(part_end - depth), row0_(tile.row0), all_b_slabs_(tile.slabs) {
+    const Product& product = params.product;
+    const bool by_depth = product.split == Split::kDepth, packed = kFeed == Feed::kPacked && part == 0;
+    blocks_ = begin_ > 0 ? 1 : max(end_ / kBlockDepth, 1);
+
+    // Windows cut a group's first block for free, but only across lines. Otherwise its end blocks are trimmed by hand.
+    constexpr bool kHasWindows = kA == Major::kOuter && kB == Major::kOuter;
+    trims_ = kFeed == Feed::kHalves && !kHasWindows && by_depth && (begin_ > 0 || end_ < kBlockDepth);
+    b_ = {{depth, by_depth ? 0 : tile.group}, {kBlockDepth, 0}};
+    if (kHasWindows && by_depth) b_ = {{-max(begin_, 0), max(depth, tile.depth_begin)}, {0, kBlockDepth}};
+    if (kFeed == Feed::kFp8 && by_depth) b_ = {{0, depth / kBlockDepth}, {0, 1}};
+    a_ = b_;
+    if (product.split == Split::kRows) a_.place.layer = 0;
+
+    a_map_ = &params.a[part];
+    a_slabs_ = product.gather.index && part == 0 ? 0 : ceil_div(tile.row_end - tile.row0, kSlab);
+    const bool shares = tile.shares_b && !trims_;
+    multicasts_ = shares && !packed;  // Codes are decoded first.
+    first_b_ = own_slab(shares, 0) * sizeof(Slab), b_stride_ = sizeof(Slab) << shares;
+    b_slabs_ = (tile.slabs - own_slab(shares, 0) + shares) >> shares;
+    bytes_ =
+        a_slabs_ * sizeof(Slab) + (packed ? b_slabs_ * bytes_of_codes(params.code_bits) : tile.slabs * sizeof(Slab));
+
+    // With halves a tile starts with gates, and the slabs alternate. A map of codes counts in bytes.
+    const bool up_is_apart = kFeed == Feed::kHalves && kA == Major::kDepth && product.b_up && part == 0;
+#pragma unroll
+    for (int i = 0; i < kMaxSlabs; ++i) {
+      const int slab = own_slab(shares, i), is_apart = up_is_apart & slab;
+      if (i < 2) b_maps_[i] = is_apart ? &params.b_up : &params.b[part];
+      columns_[i] = product.columns.stored(tile.column0 + (slab - is_apart) * kSlab);
+      if (packed && kB == Major::kOuter) columns_[i] = columns_[i] / 8 * params.code_bits;
+    }
+    if (packed) first_b_ += codes_offset(params.code_bits);
+    if (packed && kB == Major::kDepth) b_ = {{depth / 8 * params.code_bits, tile.group}, {8 * params.code_bits, 0}};
+  }
+
+  __device__ int blocks() const { return blocks_; }
+
+  __device__ __forceinline__ void load(Shared& shared, const Params& params, StageRing ring, Ring<1>& edges) {
+    const Eviction eviction = params.streams_b ? Eviction::kFirst : Eviction::kNormal;
+    const StageRing first = ring;
+#pragma unroll 1
+    for (int block = 0; block < blocks_; ++block, ring.advance(), a_.advance(), b_.advance()) {
+      Stage& stage = shared.stage(ring);
+      Barrier& landed = trims_ ? shared.edge : shared.full[ring.slot()];
+      shared.empty[ring.slot()].wait(ring.empty_parity());
+      if (elect_one()) {
+        landed.expect(bytes_);
+        const auto load_b = [&](int most, bool to_both) {
+#pragma unroll
+          for (int i = 0; i < most && i < b_slabs_; ++i) {
+            load_box<3>(reinterpret_cast<char*>(stage.b) + first_b_ + i * b_stride_, *b_maps_[i % 2],
+                        b_.place.template corner<kB>(columns_[i]), landed, eviction, to_both);
+          }
+        };
+        multicasts_ ? load_b(kMaxSlabs / kClusterSize, true) : load_b(kMaxSlabs, false);
+#pragma unroll
+        for (int i = 0; i < kConsumerGroups && i < a_slabs_; ++i)
+          load_slab<kA>(stage.a(i), *a_map_, row0_ + i * kSlab, a_.place, landed);
+      }
+      __syncwarp();
+    }
+    if (trims_) trim(shared, first, edges);
+  }
+
+ private:
+  struct Walker {
+    BlockPlace place, step;
+
+    __device__ void advance() { place.depth += step.depth, place.layer += step.layer; }
+  };
+
+  // The run is one block.
+  __device__ __forceinline__ void trim(Shared& shared, StageRing ring, Ring<1>& edges) const {
+    Stage& stage = shared.stage(ring);
+    shared.edge.wait(edges.full_parity());
+    edges.advance();
+    for (int slab = 0; slab < a_slabs_; ++slab) trim_slab<kA>(stage.a(slab), begin_, end_);
+    for (int slab = 0; slab < all_b_slabs_; ++slab) trim_slab<kB>(stage.b[slab], begin_, end_);
+    fence_for_wgmma();
+    __syncwarp();
+    if (lane_index() == 0) shared.full[ring.slot()].arrive();
+  }
+
+  const int begin_, end_;  // of the group, from the first block on
+  const int row0_, all_b_slabs_;
+  int blocks_;
+  const CUtensorMap *a_map_, *b_maps_[2];
+  Walker a_, b_;
+  int a_slabs_, b_slabs_;        // that this CTA fetches
+  int columns_[kMaxSlabs];       // of those of B
+  unsigned first_b_, b_stride_;  // in bytes, where they land
+  int bytes_;                    // that land in this CTA
+  bool trims_, multicasts_;
+};
+
 template <Feed kFeed, Major kA, Major kB>
 __device__ __forceinline__ void load_tiles(Shared& shared, const Params& params) {
-  const Product& product = params.product;
-  const bool by_depth = product.split == Split::kDepth;
-  // Windows cut a group's first block for free, but only across lines. Otherwise its end blocks are trimmed by hand.
-  constexpr bool kHasWindows = kA == Major::kOuter && kB == Major::kOuter;
-  const int rank = cluster_rank();
-  const Eviction b_eviction = params.streams_b ? Eviction::kFirst : Eviction::kNormal;
   TileQueue::Position position;
   StageRing ring(params.tiling);
   Ring<1> edges;
 
   for (Tile tile = shared.queue.pop(position); !tile.done(); tile = shared.queue.pop(position)) {
-    const int row_slabs = ceil_div(tile.row_end - tile.row0, kSlab);
-    int columns[kMaxSlabs];
-#pragma unroll
-    for (int slab = 0; slab < kMaxSlabs; ++slab) columns[slab] = product.columns.stored(tile.column0 + slab * kSlab);
     int part = 0, depth = tile.depth0, part_end = tile.depth_end;
 #pragma unroll 1
-    for (int block = 0; block < tile.blocks; ++block, depth += kBlockDepth, ring.advance()) {
-      // The extensions' blocks follow the product's own.
-      while (kA == Major::kDepth && depth >= part_end) depth = 0, part_end = product.extensions[part++].depth;
-      const int begin = tile.depth_begin - depth, end = tile.depth_end - depth;
-      const int a_slabs = product.gather.index && part == 0 ? 0 : row_slabs;
-      BlockPlace b_block = {depth, by_depth ? 0 : tile.group};
-      if (kHasWindows && by_depth) b_block = {-max(begin, 0), max(depth, tile.depth_begin)};
-      if (kFeed == Feed::kFp8 && by_depth) b_block = {0, depth / kBlockDepth};
-      const BlockPlace a_block = {b_block.depth, product.split == Split::kRows ? 0 : b_block.layer};
-      const bool trims = kFeed == Feed::kHalves && !kHasWindows && by_depth && (begin > 0 || end < kBlockDepth);
-      const bool shares = tile.shares_b && !trims, packed = kFeed == Feed::kPacked && part == 0;
-      const bool up_is_apart = kFeed == Feed::kHalves && kA == Major::kDepth && product.b_up && part == 0;
-
-      Stage& stage = shared.stage(ring);
-      Barrier& landed = trims ? shared.edge : shared.full[ring.slot()];
-      shared.empty[ring.slot()].wait(ring.empty_parity());
-      if (elect_one()) {
-        const int bits = params.code_bits;
-        const int coded =
-            decodes(tile, 0, block) * min(tile.slabs, 2) + decodes(tile, 1, block) * max(tile.slabs - 2, 0);
-        landed.expect(a_slabs * sizeof(Slab) + (packed ? coded * bytes_of_codes(bits) : tile.slabs * sizeof(Slab)));
-#pragma unroll
-        for (int slab = 0; slab < kMaxSlabs; ++slab) {
-          const bool is_peers = packed ? !decodes(tile, slab / 2, block) : shares && slab % kClusterSize != rank;
-          if (slab >= tile.slabs || is_peers) continue;
-          if (packed) {
-            const int input = kB == Major::kDepth ? depth : columns[slab],
-                      output = kB == Major::kDepth ? columns[slab] : depth;
-            load_box<3>(codes_in(stage.b[slab], bits), params.b[0], {input / 8 * bits, output, tile.group}, landed);
-          } else if (slab % 2 && up_is_apart) {  // With halves a tile starts with gates, and the slabs alternate.
-            load_slab<kB>(stage.b[slab], params.b_up, columns[slab - 1], b_block, landed, shares, b_eviction);
-          } else {
-            load_slab<kB>(stage.b[slab], params.b[part], columns[slab], b_block, landed, shares, b_eviction);
-          }
-        }
-#pragma unroll
-        for (int slab = 0; slab < kConsumerGroups; ++slab) {
-          if (slab < a_slabs) load_slab<kA>(stage.a(slab), params.a[part], tile.row0 + slab * kSlab, a_block, landed);
-        }
-      }
-      __syncwarp();
-
-      if (trims) {
-        landed.wait(edges.full_parity());
-        edges.advance();
-        for (int slab = 0; slab < a_slabs; ++slab) trim_slab<kA>(stage.a(slab), begin, end);
-        for (int slab = 0; slab < tile.slabs; ++slab) trim_slab<kB>(stage.b[slab], begin, end);
-        fence_for_wgmma();
-        __syncwarp();
-        if (lane_index() == 0) shared.full[ring.slot()].arrive();
-      }
+    for (int block = 0; block < tile.blocks;) {
+      while (kA == Major::kDepth && depth >= part_end) depth = 0, part_end = params.product.extensions[part++].depth;
+      Run<kFeed, kA, kB> run(params, tile, part, depth, part_end);
+      run.load(shared, params, ring, edges);
+      ring.advance(run.blocks());
+      block += run.blocks(), depth += run.blocks() * kBlockDepth;
     }
   }
   // The peer's last arrivals can queue behind its results, and must land before this CTA ends.

@@ -141,6 +141,7 @@ Launch prepare(Context& context, const PackedProduct& packed, int widest) {
   params.b[0] =
       tensor_map<3>(w.codes, 1, {line, w.rows, w.groups}, {line, line * w.rows}, dim3(kSlab / 8 * w.bits, kSlab), true);
   params.code_bits = w.bits;
+  launch.shape.threads.x += kDecoderWarps * kWarp;
   params.streams_b = false;  // Each line of L2 serves several blocks.
   return launch;
 }

@@ -18,6 +18,7 @@ constexpr int kConsumerGroups = kTileRows / kSlab;  // Each has 64 rows of the t
 constexpr int kConsumerWarps = 4 * kConsumerGroups;
 constexpr int kGatherWarps = kConsumerGroups;  // Each fills one slab of A.
 constexpr int kThreads = (1 + kConsumerGroups) * kWarpgroup;
+constexpr int kDecoderWarps = 4;  // They follow those threads, if the weights are packed.
 
 struct Params {
   CUtensorMap a[1 + Product::kExtensions], b[1 + Product::kExtensions];  // the product's own, then its extensions'
@@ -60,13 +61,7 @@ class StageRing {
   __device__ int full_parity() const { return count_ / kStages >> small_ & 1; }
   __device__ int empty_parity() const { return full_parity() ^ 1; }
   __device__ unsigned offset() const { return slot() * (unsigned{sizeof(Stage)} >> small_); }
-  __device__ void advance() { ++count_; }
-
-  __device__ StageRing ahead(int stages) const {
-    StageRing later = *this;
-    later.count_ += stages;
-    return later;
-  }
+  __device__ void advance(int stages = 1) { count_ += stages; }
 
  private:
   const unsigned small_;
@@ -155,10 +150,11 @@ struct Shared {
       full[stage].init(1 + (gathers ? kGatherWarps * kWarp : 0));
       // A CTA's copies of B may land in its peer too, so a stage is free when the consumers of both have left it.
       empty[stage].init(kClusterSize * kConsumerWarps);
-      decoded[stage].init(kConsumerWarps);
+      decoded[stage].init(2 * kDecoderWarps);
     }
     edge.init(1);
-    queue.init(kConsumerWarps + 1 + (gathers ? kGatherWarps : 0));
+    const int decoders = (blockDim.x - kThreads) / kWarp;
+    queue.init(kConsumerWarps + 1 + (gathers ? kGatherWarps : 0) + decoders);
     Barrier::publish();
   }
 

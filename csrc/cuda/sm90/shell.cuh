@@ -3,6 +3,7 @@
 //   warp 0       finds the next pair of tiles (first CTA only)
 //   warps 1-3    fill the stages
 //   warps 4-11   multiply
+//   warps 12-15  decode the stages, in a kernel that has these
 #pragma once
 
 #include "cuda/sm90/pipeline.cuh"
@@ -29,11 +30,12 @@ __device__ __forceinline__ void schedule(TileQueue& queue, const Problem& proble
 }
 
 // A kernel's whole body. `start(warp)` ends in `await_inputs`. The first four warps keep kProducerRegisters each, and
-// give the rest to the consumers.
-template <int kProducerRegisters, class AnyShared, class AnyParams, class Start, class Produce, class Consume>
+// any that decode kDecoderRegisters. The consumers get the rest.
+template <int kProducerRegisters, int kDecoderRegisters = 0, class AnyShared, class AnyParams, class Start,
+          class Produce, class Consume, class Decode = std::nullptr_t>
 __device__ __forceinline__ void run_warps(AnyShared& shared, const AnyParams& params, Start start, Produce produce,
-                                          Consume consume) {
-  constexpr int kConsumerRegisters = (504 - kProducerRegisters) / kConsumerGroups;
+                                          Consume consume, Decode decode = {}) {
+  constexpr int kConsumerRegisters = (512 - kProducerRegisters - kDecoderRegisters) / kConsumerGroups / 8 * 8;
   const int warp = uniform(threadIdx.x / kWarp);
   if (threadIdx.x == 0) shared.init(params.product.gather.index != nullptr);
   if (threadIdx.x == kWarp) params.prefetch_maps();
@@ -49,9 +51,13 @@ __device__ __forceinline__ void run_warps(AnyShared& shared, const AnyParams& pa
       schedule(shared.queue, params.product, params.tiling, params.tickets);
     }
     sync_cluster();  // A CTA must outlive whatever its peer sends it.
-  } else {
+  } else if (kDecoderRegisters == 0 || warp < 4 + kConsumerWarps) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
     consume(warp - 4);
+    sync_cluster();
+  } else if constexpr (kDecoderRegisters > 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kDecoderRegisters));
+    decode(warp - 4 - kConsumerWarps);
     sync_cluster();
   }
 }
